@@ -1,0 +1,1 @@
+"""Times jaxroute beside its peers and its floor. Run `python -m benchmarks --help`."""

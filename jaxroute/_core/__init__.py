@@ -1,0 +1,1 @@
+"""What the ops share, each piece written once."""

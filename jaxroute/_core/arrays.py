@@ -1,0 +1,130 @@
+"""Turns data as users bring it into arrays and trees of arrays."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+ArrayInput: TypeAlias = ArrayLike | Sequence[Any]
+PyTree: TypeAlias = Any
+
+
+def holds_jax_arrays(x: Any) -> bool:
+    """Whether `x` is or contains something that NumPy must not be asked to convert."""
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+
+
+def as_array(op: str, name: str, x: Any) -> jax.Array:
+    """Converts `x`, and refuses the integers that JAX's 32-bit mode would wrap around."""
+    if isinstance(x, jax.Array):
+        return x
+    try:
+        if holds_jax_arrays(x):
+            return jnp.asarray(x)
+        host = np.asarray(x)
+        array = jnp.asarray(x if isinstance(x, int | float | complex) else host)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"{op}: {name} must be an array or a rectangular list of numbers, "
+            f"got {type(x).__name__}: {error}"
+        ) from None
+    if host.dtype.kind in "iu" and host.dtype != array.dtype:
+        wrapped = host != host.astype(array.dtype)
+        if wrapped.any():
+            raise ValueError(
+                f"{op}: {name} holds {host[wrapped][0]}, which does not fit {array.dtype}. "
+                "Turn on jax_enable_x64 to keep 64-bit integers."
+            )
+    return array
+
+
+def _is_list_of_numbers(x: Any) -> bool:
+    if type(x) is list:
+        return all(map(_is_list_of_numbers, x))
+    return isinstance(x, int | float | complex | np.generic)
+
+
+def as_tree(op: str, name: str, tree: PyTree) -> PyTree:
+    """Converts every leaf. A nested list of plain numbers is one array, not a tree of scalars."""
+    if isinstance(tree, jax.Array):
+        return tree
+    return jax.tree.map(lambda x: as_array(op, name, x), tree, is_leaf=_is_list_of_numbers)
+
+
+def as_trees(op: str, name: str, trees: Any) -> list[PyTree]:
+    """Converts each member of a list or tuple."""
+    if not isinstance(trees, Sequence) or isinstance(trees, str):
+        raise TypeError(f"{op}: {name} must be a list or tuple, got {type(trees).__name__}.")
+    if not trees:
+        raise ValueError(f"{op}: {name} is empty. Pass at least one.")
+    return [as_tree(op, name, tree) for tree in trees]
+
+
+def check_alike(op: str, name: str, trees: Sequence[PyTree], *, shapes: bool = True) -> None:
+    """Refuses trees that differ in structure, dtypes or (optionally) shapes."""
+    first, structure = jax.tree.flatten_with_path(trees[0])
+    for position, tree in enumerate(trees[1:], 1):
+        leaves, other = jax.tree.flatten(tree)
+        if other != structure:
+            raise ValueError(
+                f"{op}: {name}[{position}] has structure {other}, but {name}[0] has "
+                f"{structure}. They must all have the same structure."
+            )
+        for (path, expected), leaf in zip(first, leaves, strict=True):
+            key = jax.tree_util.keystr(path)
+            if leaf.dtype != expected.dtype:
+                raise TypeError(
+                    f"{op}: {name}[{position}]{key} has dtype {leaf.dtype}, but {name}[0]{key} "
+                    f"has {expected.dtype}. Cast them to one dtype."
+                )
+            if shapes and leaf.shape != expected.shape:
+                raise ValueError(
+                    f"{op}: {name}[{position}]{key} has shape {leaf.shape}, but {name}[0]{key} "
+                    f"has {expected.shape}. They must all have the same shape."
+                )
+
+
+def as_scalar_of(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
+    """Returns a concrete number in `dtype`. Rounding a float is fine; any other change is not."""
+    host = np.asarray(value)
+    if host.ndim or not (host.dtype == bool or jnp.issubdtype(host.dtype, jnp.number)):
+        raise TypeError(f"{op}: {name} must be a single number, got {value!r}.")
+    number = host.item()
+    if not jnp.issubdtype(dtype, jnp.complexfloating):
+        host = host.real
+    with np.errstate(all="ignore"):
+        cast = host.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        survives = np.isfinite(cast) == np.isfinite(host) and bool(cast.imag) == bool(number.imag)
+    else:
+        survives = cast.item() == number
+    if not survives:
+        raise ValueError(
+            f"{op}: {name}={value!r} cannot be held by data of dtype {dtype}. "
+            f"Use a value that {dtype} has, or cast the data."
+        )
+    return cast
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether `x` has a dtype that carries gradients."""
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def accumulator_dtype(*dtypes: np.dtype) -> np.dtype:
+    """The dtype in which values of these dtypes are summed: float32 or wider."""
+    wide = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize > 2]
+    return np.result_type(np.float32, *wide)
+
+
+def per_row(values: jax.Array, rows: Any) -> jax.Array:
+    """Appends unit axes to `values`, so that each one broadcasts over its row of `rows`."""
+    return jnp.expand_dims(values, range(values.ndim, rows.ndim))
+
+
+def keep_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
+    """Zeroes the other rows by selection, since a product with the mask would keep their NaNs."""
+    return jnp.where(per_row(keep, rows), rows, jnp.zeros((), rows.dtype))

@@ -1,0 +1,36 @@
+"""Reading rows of a table and adding to them, on one device or a mesh."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxroute._core.arrays import accumulator_dtype
+from jaxroute._core.sharding import axes_of, partitioned, zeros_like
+
+
+def take_rows(table: jax.Array, index: jax.Array) -> jax.Array:
+    """`table[index]`. An index out of range reads some row, which the caller must discard."""
+    if table.shape[0] == 0:
+        return jnp.zeros(index.shape + table.shape[1:], table.dtype)
+
+    def gather(table: jax.Array, index: jax.Array) -> jax.Array:
+        return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
+
+    return partitioned(gather, axes_of(index) + axes_of(table)[1:], table, index)
+
+
+def add_rows(table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+    """`table[index] += rows`, duplicates included. An index out of range is dropped."""
+    if table.shape[0] == 0:
+        return table
+
+    def scatter(table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+        return jnp.asarray(table).at[index].add(rows, mode="drop", wrap_negative_indices=False)
+
+    return partitioned(scatter, axes_of(table), table, index, rows)
+
+
+def sum_rows_into(like: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+    """The gradient of `take_rows(like, index)`, summed in float32 or wider."""
+    wide = accumulator_dtype(like.dtype, rows.dtype)
+    total = add_rows(zeros_like(like, wide), index, rows.astype(wide))
+    return (total if jnp.iscomplexobj(like) else total.real).astype(like.dtype)

@@ -1,0 +1,71 @@
+"""Embedding lookup with an ignore label."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxroute._core.arrays import ArrayInput, as_array
+from jaxroute._core.derivatives import with_rule
+from jaxroute._core.ids import Ids, Route, check_ids
+from jaxroute._core.options import row_dtype
+from jaxroute._core.rows import sum_rows_into, take_rows
+
+
+def embed_id(
+    ids: ArrayInput,
+    table: ArrayInput,
+    *,
+    ignore_label: int | None = None,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """Looks up rows of a table: `out[...] = table[ids[...]]`.
+
+    The gradient adds the cotangents of duplicate ids, in float32 or wider. Negative ids never
+    wrap. A bad id raises `IndexError` if it is concrete; traced, it gives a row of NaN and trains
+    nothing.
+
+    Args:
+      ids: Integers of any shape and dtype.
+      table: `[rows, ...]`, of rank 1 or more.
+      ignore_label: Any integer. Its output is zero and it trains nothing.
+      dtype: What the looked-up rows are cast to. The table is never cast.
+
+    Returns:
+      An array of shape `ids.shape + table.shape[1:]`.
+
+    Example:
+      >>> table = jnp.array([[1., 2.], [3., 4.], [5., 6.]])
+      >>> embed_id([2, -1], table, ignore_label=-1).tolist()
+      [[5.0, 6.0], [0.0, 0.0]]
+    """
+    checked, table = check_lookup("embed_id", ids, table, ignore_label)
+    return _embed_id(checked, table, row_dtype("embed_id", dtype, table))
+
+
+def check_lookup(
+    op: str, ids: ArrayInput, table: ArrayInput, ignore_label: int | None
+) -> tuple[Ids, jax.Array]:
+    """Checks a table and the ids that look it up."""
+    table = as_array(op, "table", table)
+    if table.ndim == 0:
+        raise ValueError(f"{op}: table is a scalar, but needs the shape [rows, ...].")
+    return check_ids(op, ids, table.shape[0], ignore_label, of="table rows"), table
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _embed_id(ids: Ids, table: jax.Array, dtype: np.dtype) -> jax.Array:
+    return with_rule(partial(_forward, dtype=dtype), _backward, ids.route(table.shape[0]), table)
+
+
+def _forward(route: Route, table: jax.Array, dtype: np.dtype) -> jax.Array:
+    # Only bad ids stay out of range, so checkify reports them and not the ignored ones.
+    rows = take_rows(table, jnp.where(route.ignored, 0, route.target))
+    return route.blank_unselected(rows.astype(dtype))
+
+
+def _backward(route: Route, table: jax.Array, cotangent: jax.Array) -> jax.Array:
+    # The scatter drops ignored and bad ids, which saves a masked copy of the cotangent.
+    return sum_rows_into(table, route.target, cotangent)

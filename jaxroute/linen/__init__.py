@@ -1,0 +1,10 @@
+"""jaxroute's ops as Flax Linen modules."""
+
+from jaxroute._core.flax_extra import require_flax
+
+require_flax("linen")
+
+from jaxroute.linen._embed import EmbedID
+from jaxroute.linen._stateless import Masking, Multiplex, SelectTable, Unstack
+
+__all__ = ["EmbedID", "Masking", "Multiplex", "SelectTable", "Unstack"]

@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+W = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
+INT_DTYPES = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
+SUM_TOLERANCE = {"float16": 5e-3, "float32": 1e-5, "float64": 1e-12}
+
+
+def _decode(node):
+    if isinstance(node, dict) and node.keys() == {"dtype", "shape", "data"}:
+        return np.array(_decode(node["data"]), node["dtype"]).reshape(node["shape"])
+    if isinstance(node, dict):
+        return {key: _decode(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_decode(value) for value in node]
+    return float(node) if node in ("nan", "inf", "-inf") else node
+
+
+def recorded(name):
+    """Runs a test on every case recorded from another library; see data/FORMAT.md."""
+    cases = _decode(json.loads((Path(__file__).parent / "data" / f"{name}.json").read_text()))
+    return pytest.mark.parametrize("case", cases, ids=[case["name"] for case in cases])
+
+
+def _pairs(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, e = np.asarray(a), np.asarray(e)
+        assert a.shape == e.shape
+        yield tuple(x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in (a, e))
+
+
+def assert_same(actual, expected):
+    if isinstance(actual, jax.Array | np.ndarray):
+        expected = np.asarray(expected)
+    for a, e in _pairs(actual, expected):
+        np.testing.assert_array_equal(a, e)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    if isinstance(actual, jax.Array | np.ndarray):
+        expected = np.asarray(expected)
+    for a, e in _pairs(actual, expected):
+        np.testing.assert_allclose(a, e, rtol=tolerance, atol=tolerance)
+
+
+def normal(rng, *shape, dtype=np.float32):
+    return np.asarray(rng.normal(size=shape), dtype)
+
+
+def value_and_pullback(fn, data, cotangent):
+    out, pullback = jax.vjp(fn, data)
+    return out, pullback(cotangent)[0]
+
+
+def grad_of_sum(fn, data):
+    return jax.grad(lambda d: sum(leaf.sum() for leaf in jax.tree.leaves(fn(d))))(data)
+
+
+def spec(shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def temporary_bytes(fn, *args, **jit_options):
+    return jax.jit(fn, **jit_options).lower(*args).compile().memory_analysis().temp_size_in_bytes

@@ -1,0 +1,49 @@
+"""Each op as a slow, obvious NumPy loop."""
+
+import numpy as np
+
+
+def embed_id(ids, table, ignore_label=None):
+    out = np.zeros(ids.shape + table.shape[1:], table.dtype)
+    for position in np.ndindex(ids.shape):
+        if int(ids[position]) != ignore_label:
+            out[position] = table[ids[position]]
+    return out
+
+
+def embed_id_grad(ids, table, cotangent, ignore_label=None):
+    grad = np.zeros_like(table)
+    for position in np.ndindex(ids.shape):
+        if int(ids[position]) != ignore_label:
+            grad[ids[position]] += cotangent[position]
+    return grad
+
+
+def compute_mask(x, mask_value):
+    mask = np.zeros(x.shape[:2], bool)
+    for step in np.ndindex(mask.shape):
+        matches = np.isnan(x[step]) if np.isnan(mask_value) else x[step] == mask_value
+        mask[step] = not matches.all()
+    return mask
+
+
+def keep_steps(mask, x):
+    out = np.zeros_like(x)
+    out[mask] = x[mask]
+    return out
+
+
+def multiplex(ids, candidates, ignore_label=None):
+    out = np.zeros_like(candidates[0])
+    for position in np.ndindex(ids.shape):
+        if int(ids[position]) != ignore_label:
+            out[position] = candidates[ids[position]][position]
+    return out
+
+
+def stack(parts, axis, pad_value):
+    shape = np.max([part.shape for part in parts], axis=0)
+    padded = [np.full(shape, pad_value, part.dtype) for part in parts]
+    for into, part in zip(padded, parts, strict=True):
+        into[tuple(map(slice, part.shape))] = part
+    return np.concatenate(padded, axis)
