@@ -91,3 +91,17 @@ def test_no_stacked_copy():
 
     rows = spec((512, 64))
     assert temporary_bytes(step, spec((512,), jnp.int32), [rows] * 16, rows) <= 512 * 64 * 4
+
+
+@pytest.mark.parametrize("ids_shape", [(), (3,), (3, 2)])
+def test_many_wide_candidates(ids_shape):
+    rng = np.random.default_rng(0)
+    candidates = [normal(rng, 3, 2, 512) for _ in range(32)]
+    ids = rng.choice([-1, 0, 7, 31], (2, *ids_shape)).astype(np.int32)
+    expected = [loops.multiplex(one, candidates, -1) for one in ids]
+
+    def choose(ids):
+        return multiplex(ids, candidates, ignore_label=-1)
+
+    assert_same(choose(ids[0]), expected[0])
+    assert_same(jax.vmap(choose)(ids), expected)

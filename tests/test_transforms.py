@@ -52,7 +52,7 @@ def test_jacfwd_and_hessian(case, x64):
     assert_close(jax.jit(jax.jacfwd(loss))(flat), slope(flat))
     direction, step = np.random.default_rng(0).normal(size=flat.shape), 1e-3
     curvature = (slope(flat + step * direction) - slope(flat - step * direction)) / (2 * step)
-    # The difference of differences is itself only good to about step**2 times the fourth derivative.
+    # A difference of differences is only good to about step**2 times the fourth derivative.
     assert_close(jax.jit(jax.hessian(loss))(flat) @ direction, curvature, 1e-3)
 
 

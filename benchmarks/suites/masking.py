@@ -26,7 +26,7 @@ def steps(shape: tuple[int, int, int], mask_value: float) -> Contest:
         f"masking f+b, {list(shape)}, value {mask_value:g}",
         {"jaxroute": jitted(ours, batches)},
         {"any and where": jitted(idiom, batches)},
-        jitted(lambda _, x, cotangent: (-x, -cotangent), batches),
+        jitted(lambda _, x, cotangent: (x.copy(), cotangent.copy()), batches),
     )
 
 

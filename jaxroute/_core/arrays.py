@@ -87,28 +87,6 @@ def check_alike(op: str, name: str, trees: Sequence[PyTree], *, shapes: bool = T
                 )
 
 
-def as_scalar_of(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
-    """Returns a concrete number in `dtype`. Rounding a float is fine; any other change is not."""
-    host = np.asarray(value)
-    if host.ndim or not (host.dtype == bool or jnp.issubdtype(host.dtype, jnp.number)):
-        raise TypeError(f"{op}: {name} must be a single number, got {value!r}.")
-    number = host.item()
-    if not jnp.issubdtype(dtype, jnp.complexfloating):
-        host = host.real
-    with np.errstate(all="ignore"):
-        cast = host.astype(dtype)
-    if jnp.issubdtype(dtype, jnp.inexact):
-        survives = np.isfinite(cast) == np.isfinite(host) and bool(cast.imag) == bool(number.imag)
-    else:
-        survives = cast.item() == number
-    if not survives:
-        raise ValueError(
-            f"{op}: {name}={value!r} cannot be held by data of dtype {dtype}. "
-            f"Use a value that {dtype} has, or cast the data."
-        )
-    return cast
-
-
 def is_inexact(x: Any) -> bool:
     """Whether `x` has a dtype that carries gradients."""
     return jnp.issubdtype(x.dtype, jnp.inexact)

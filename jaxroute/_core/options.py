@@ -1,5 +1,6 @@
-"""Checks of the static options that ops take."""
+"""Checks of the options that ops take."""
 
+import functools
 import operator
 from typing import Any
 
@@ -50,3 +51,42 @@ def row_dtype(op: str, dtype: Any, table: jax.Array) -> np.dtype:
                 "gradient. Use a dtype of the table's kind, or cast the result yourself."
             )
     return dtype
+
+
+def check_scalar(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
+    """Returns a concrete number in `dtype`, or a traced one as it is.
+
+    Rounding a float is fine; any other change of a concrete value is refused.
+    """
+    if isinstance(value, int | float):
+        return _cast_exactly_cached(op, name, value, dtype)
+    if not isinstance(value, jax.core.Tracer):
+        return _cast_exactly(op, name, value, dtype)
+    if value.ndim:
+        raise TypeError(f"{op}: {name} must be a single number, got shape {value.shape}.")
+    return value
+
+
+def _cast_exactly(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
+    host: Any = np.asarray(value)
+    if host.ndim or not (host.dtype == bool or jnp.issubdtype(host.dtype, jnp.number)):
+        raise TypeError(f"{op}: {name} must be a single number, got {value!r}.")
+    number = host.item()
+    if not jnp.issubdtype(dtype, jnp.complexfloating):
+        host = host.real
+    with np.errstate(all="ignore"):
+        cast: Any = host.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        survives = np.isfinite(cast) == np.isfinite(host) and bool(cast.imag) == bool(number.imag)
+    else:
+        survives = cast.item() == number
+    if not survives:
+        raise ValueError(
+            f"{op}: {name}={value!r} cannot be held by data of dtype {dtype}. "
+            f"Use a value that {dtype} has, or cast the data."
+        )
+    return cast
+
+
+# The check takes as long as a small eager call does.
+_cast_exactly_cached = functools.lru_cache(maxsize=256)(_cast_exactly)

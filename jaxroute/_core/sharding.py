@@ -20,6 +20,16 @@ def axes_of(x: Any) -> tuple[AxisNames, ...]:
     return tuple(names if isinstance(names, tuple) else (names,) if names else () for names in spec)
 
 
+def may_be_split(tree: PyTree) -> bool:
+    """Whether any leaf lives on a mesh with several devices that `shard_map` hasn't taken apart."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    return any(
+        mesh.shape[name] > 1
+        for mesh in (jax.sharding.get_abstract_mesh(), *meshes)
+        for name in (*mesh.auto_axes, *mesh.explicit_axes)
+    )
+
+
 def shard_count(x: Any, axis: int) -> int:
     """Into how many pieces Explicit mesh axes split that axis of `x`."""
     return math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in axes_of(x)[axis])

@@ -1,20 +1,20 @@
 """Masking of timesteps that hold nothing but a given value."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxroute._core.arrays import ArrayInput, as_array, as_scalar_of, is_inexact, keep_rows
+from jaxroute._core.arrays import ArrayInput, as_array, is_inexact, keep_rows
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.options import normalize_axis, static_int
+from jaxroute._core.options import check_scalar, normalize_axis, static_int
+from jaxroute._core.platforms import on_one_cpu
 
 Axis = int | Sequence[int] | None
 
@@ -50,7 +50,16 @@ def compute_mask(x: ArrayInput, mask_value: ArrayLike = 0.0, *, axis: Axis = Non
     return _compute_mask(*_check("compute_mask", x, mask_value, axis))
 
 
-def _check(op: str, x: Any, mask_value: Any, axis: Axis) -> tuple[jax.Array, Any, tuple[int, ...]]:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Padding:
+    """What a masked step looks like. A value of None is zero, the default and the cheapest."""
+
+    value: Any
+    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+def _check(op: str, x: Any, mask_value: Any, axis: Axis) -> tuple[jax.Array, _Padding]:
     x = as_array(op, "x", x)
     if axis is None:
         if x.ndim < 3:
@@ -66,39 +75,47 @@ def _check(op: str, x: Any, mask_value: Any, axis: Axis) -> tuple[jax.Array, Any
         )
         if len(set(axes)) < len(axes):
             raise ValueError(f"{op}: axis={axis} names an axis twice. Name each one once.")
-    if isinstance(mask_value, int | float):
-        return x, _as_cached_scalar(op, mask_value, x.dtype), axes
-    if not isinstance(mask_value, jax.core.Tracer):
-        return x, as_scalar_of(op, "mask_value", mask_value, x.dtype), axes
-    if mask_value.ndim:
-        raise TypeError(f"{op}: mask_value must be a single number, got shape {mask_value.shape}.")
-    return x, mask_value, axes
+    if isinstance(mask_value, int | float) and mask_value == 0:
+        return x, _Padding(None, axes)
+    return x, _Padding(check_scalar(op, "mask_value", mask_value, x.dtype), axes)
 
 
-@functools.lru_cache(maxsize=256)
-def _as_cached_scalar(op: str, mask_value: float, dtype: np.dtype) -> np.ndarray:
-    # The check takes as long as a small eager call does.
-    return as_scalar_of(op, "mask_value", mask_value, dtype)
-
-
-@partial(jax.jit, static_argnames="axes")
-def _compute_mask(x: jax.Array, mask_value: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    x, mask_value = lax.stop_gradient((x, mask_value))
-    value = mask_value.astype(x.dtype)
+@jax.jit
+def _compute_mask(x: jax.Array, padding: _Padding) -> jax.Array:
+    x, padding = lax.stop_gradient((x, padding))
+    if padding.value is None:
+        return _any(x != jnp.zeros((), x.dtype), padding.axes)
+    value = padding.value.astype(x.dtype)
     if is_inexact(x):
         differs = (x != value) & ((x == x) | (value == value))
     else:
         # A traced value can't be refused, but one that the cast changed must match nothing.
-        changed = value.astype(mask_value.dtype) != mask_value
-        changed |= value.astype(jnp.float32) != mask_value.astype(jnp.float32)
+        changed = value.astype(padding.value.dtype) != padding.value
+        changed |= value.astype(jnp.float32) != padding.value.astype(jnp.float32)
         differs = (x != value) | changed
-    return differs.any(axes)
+    return _any(differs, padding.axes)
 
 
-@partial(jax.jit, static_argnames="axes")
-def _masking(x: jax.Array, mask_value: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    keep = jnp.expand_dims(_compute_mask(x, mask_value, axes), axes)
-    return with_rule(keep_rows, _backward, keep, x)
+def _any(flags: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    def folded(flags: jax.Array) -> jax.Array:
+        # XLA:CPU vectorizes an element-wise `or` much better than a reduction of booleans.
+        return functools.reduce(jnp.logical_or, jnp.split(flags, 8, axis=-1)).any(axes)
+
+    width = flags.shape[-1] if flags.ndim - 1 in axes else None
+    if isinstance(width, int) and width >= 64 and width % 8 == 0:
+        return on_one_cpu(folded, lambda flags: flags.any(axes), flags)
+    return flags.any(axes)
+
+
+@jax.jit
+def _masking(x: jax.Array, padding: _Padding) -> jax.Array:
+    keep = jnp.expand_dims(_compute_mask(x, padding), padding.axes)
+    return with_rule(_forward_of_zeros if padding.value is None else keep_rows, _backward, keep, x)
+
+
+def _forward_of_zeros(keep: jax.Array, x: jax.Array) -> jax.Array:
+    # The masked steps are zero already, so only the backward pass has work to do.
+    return x
 
 
 def _backward(keep: jax.Array, x: jax.Array, cotangent: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Choosing one candidate for each row."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,6 +20,7 @@ from jaxroute._core.arrays import (
 )
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import Ids, Route, check_ids
+from jaxroute._core.platforms import on_one_cpu
 
 
 def multiplex(
@@ -84,15 +86,41 @@ def choose(ids: Ids, *candidates: jax.Array) -> jax.Array:
 
 
 def _forward(route: Route, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    which = jnp.clip(route.target, 0, len(candidates) - 1)
-    which, *cases = jnp.broadcast_arrays(per_row(which, candidates[0]), *candidates)
-    return route.blank_unselected(lax.select_n(which, *cases))
+    count, row_size = len(candidates), math.prod(candidates[0].shape[route.target.ndim :])
+    sizes = (*route.target.shape, row_size)
+    # Branching costs about as much per row as selecting among 16,384 values.
+    if count >= 32 and all(isinstance(n, int) and n for n in sizes) and count * row_size >= 16384:
+        rows = on_one_cpu(_branch_per_row, _select_per_element, route.target, candidates)
+    else:
+        rows = _select_per_element(route.target, candidates)
+    return route.blank_unselected(rows)
+
+
+def _select_per_element(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
+    rows = candidates[0]
+    for k, candidate in enumerate(candidates[1:], 1):
+        rows = jnp.where(per_row(target == k, rows), candidate, rows)
+    return rows
+
+
+def _branch_per_row(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
+    flat = [candidate.reshape(target.size, -1) for candidate in candidates]
+    readers = [
+        partial(lax.dynamic_index_in_dim, rows, keepdims=False, allow_negative_indices=False)
+        for rows in flat
+    ]
+    steps = target.ravel(), jnp.arange(target.size)
+    return lax.map(lambda step: lax.switch(step[0], readers, step[1]), steps).reshape(
+        candidates[0].shape
+    )
 
 
 def _backward(
     route: Route, candidates: tuple[jax.Array, ...], cotangent: jax.Array
 ) -> tuple[jax.Array, ...]:
-    return tuple(keep_rows(route.target == k, cotangent) for k in range(len(candidates)))
+    # Compared at full size, the ids fuse into each select instead of making K small kernels.
+    target, cotangent = jnp.broadcast_arrays(per_row(route.target, cotangent), cotangent)
+    return tuple(keep_rows(target == k, cotangent) for k in range(len(candidates)))
 
 
 @jax.jit

@@ -62,7 +62,7 @@ def _check_key(table: Mapping[Any, PyTree], key: Any) -> Any:
         )
     if isinstance(key, jax.Array | np.ndarray) and key.ndim == 0:
         key = key.item()
-    if not isinstance(key, Hashable) or key not in table:
+    if type(key).__hash__ is None or key not in table:
         raise MissingKeyError(f"select_table: index is {key!r}, but the keys are {list(table)}.")
     return key
 
@@ -78,12 +78,12 @@ def _select_static(entry: PyTree) -> PyTree:
     # their backward code, and jit doesn't even keep them as arguments.
     if not any(map(_may_need_gradient, jax.tree.leaves(entry))):
         return entry
-    return jax.tree.map(
-        lambda leaf: (
-            with_rule(_forward, _backward, None, leaf) if _may_need_gradient(leaf) else leaf
-        ),
-        entry,
-    )
+    return jax.tree.map(lambda leaf: _pass_on(leaf) if _may_need_gradient(leaf) else leaf, entry)
+
+
+@jax.jit
+def _pass_on(leaf: jax.Array) -> jax.Array:
+    return with_rule(_forward, _backward, None, leaf)
 
 
 def _may_need_gradient(leaf: Any) -> bool:

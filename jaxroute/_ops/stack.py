@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxroute._core.arrays import PyTree, as_scalar_of, as_trees, check_alike
+from jaxroute._core.arrays import PyTree, as_trees, check_alike
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.options import normalize_axis, static_int
+from jaxroute._core.options import check_scalar, normalize_axis, static_int
 from jaxroute._core.sharding import axes_of, shard_like
 
 
@@ -50,11 +49,7 @@ def _alike_but_for_shape(parts: list[PyTree]) -> list[PyTree]:
 def _check_fill(pad_value: Any, leaves: tuple[jax.Array, ...]) -> Any:
     if all(leaf.shape == leaves[0].shape for leaf in leaves):
         return None
-    if not isinstance(pad_value, jax.core.Tracer):
-        return as_scalar_of("stack", "pad_value", pad_value, leaves[0].dtype)
-    if pad_value.ndim:
-        raise TypeError(f"stack: pad_value must be a single number, got shape {pad_value.shape}.")
-    return lax.stop_gradient(pad_value).astype(leaves[0].dtype)
+    return check_scalar("stack", "pad_value", pad_value, leaves[0].dtype)
 
 
 @partial(jax.jit, static_argnames="axis")
@@ -85,6 +80,7 @@ def _stack(parts: list[PyTree], fills: PyTree, axis: int) -> PyTree:
 
 def _forward(fill: jax.Array | None, parts: tuple[jax.Array, ...], axis: int) -> jax.Array:
     if fill is not None:
+        fill = fill.astype(parts[0].dtype)
         sizes = zip(*(part.shape for part in parts), strict=True)
         shape = [max(set(along_axis)) for along_axis in sizes]
         parts = tuple(

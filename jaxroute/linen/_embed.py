@@ -1,5 +1,7 @@
 """Linen modules that own an embedding table."""
 
+from typing import cast
+
 import jax
 from flax import linen
 
@@ -21,7 +23,7 @@ class EmbedID(linen.Embed):
         rows = jaxroute.embed_id(
             inputs, self.embedding, ignore_label=self.ignore_label, dtype=self.dtype
         )
-        return self.promote_dtype(rows, dtype=self.dtype, inexact=False)[0]
+        return cast(jax.Array, self.promote_dtype(rows, dtype=self.dtype, inexact=False)[0])
 
 
 # Linen names an unnamed submodule after its class, and derives its initial values from that name.
