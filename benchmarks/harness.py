@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-ROUNDS = 7
+ROUNDS = 5
 BURST_SECONDS = 0.03
 # The idle threads of PyTorch and Paddle spin for a while, and would slow whoever comes next.
 PAUSE_SECONDS = 0.1

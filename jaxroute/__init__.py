@@ -1,5 +1,10 @@
 """JAX ops that move data by index and send gradients back along the same route."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxroute._ops.embed_bag import embed_bag
 from jaxroute._ops.embed_id import embed_id
 from jaxroute._ops.masking import compute_mask, masking
 from jaxroute._ops.multiplex import multiplex
@@ -9,6 +14,7 @@ from jaxroute._ops.unstack import unstack
 
 __all__ = [
     "compute_mask",
+    "embed_bag",
     "embed_id",
     "masking",
     "multiplex",
@@ -16,3 +22,15 @@ __all__ = [
     "stack",
     "unstack",
 ]
+
+if TYPE_CHECKING:
+    from jaxroute import linen as linen
+    from jaxroute import nnx as nnx
+    from jaxroute import sparse as sparse
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        # These load optax or Flax, so they wait until they are used.
+        if name in ("linen", "nnx", "sparse"):
+            return importlib.import_module(f"jaxroute.{name}")
+        raise AttributeError(f"module 'jaxroute' has no attribute {name!r}")

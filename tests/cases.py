@@ -89,6 +89,26 @@ CASES = {
         lambda ids, x, _: jaxroute.multiplex(ids, jnp.swapaxes(x, 0, 1), ignore_label=-1),
         lambda ids, x, _: loops.multiplex(ids, x.swapaxes(0, 1), -1),
     ),
+    "embed_bag": Case(
+        lambda r: (
+            ids_below(r, 4, BATCH, 3),
+            r.uniform(0.5, 2, (BATCH, 3)).astype("f"),
+            normal(r, 4, 2),
+        ),
+        lambda ids, weights, table: jaxroute.embed_bag(
+            ids, table, weights=weights, ignore_label=-1
+        ),
+        lambda ids, weights, table: loops.embed_bag(ids, table, "mean", weights, -1),
+        core=False,
+    ),
+    "embed_bag_offsets": Case(
+        lambda r: (ids_below(r, 4, BATCH, 3), (), normal(r, 4, 2)),
+        lambda ids, _, table: jaxroute.embed_bag(
+            ids.ravel(), table, mode="max", offsets=jnp.arange(len(ids)) * 3, ignore_label=-1
+        ),
+        lambda ids, _, table: loops.embed_bag(ids, table, "max", None, -1),
+        core=False,
+    ),
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

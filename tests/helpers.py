@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxroute import sparse
+
 W = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
 INT_DTYPES = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 SUM_TOLERANCE = {"float16": 5e-3, "float32": 1e-5, "float64": 1e-12}
@@ -68,3 +70,10 @@ def spec(shape, dtype=jnp.float32):
 
 def temporary_bytes(fn, *args, **jit_options):
     return jax.jit(fn, **jit_options).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def densified(grads):
+    def is_row_grad(x):
+        return isinstance(x, sparse.RowGrad)
+
+    return jax.tree.map(lambda g: g.todense() if is_row_grad(g) else g, grads, is_leaf=is_row_grad)

@@ -47,3 +47,17 @@ def stack(parts, axis, pad_value):
     for into, part in zip(padded, parts, strict=True):
         into[tuple(map(slice, part.shape))] = part
     return np.concatenate(padded, axis)
+
+
+def embed_bag(bags, table, mode, weights=None, ignore_label=None):
+    out = np.zeros((len(bags), *table.shape[1:]), table.dtype)
+    for b, bag in enumerate(bags):
+        kept = [n for n, i in enumerate(bag) if i != ignore_label]
+        rows = [table[bag[n]] for n in kept]
+        scales = np.array([1 if weights is None else weights[b][n] for n in kept])
+        divisor = {"mean": scales.sum(), "sqrtn": np.sqrt((scales**2).sum())}.get(mode, 1)
+        if kept and mode == "max":
+            out[b] = np.max(rows, axis=0)
+        elif kept and divisor != 0:
+            out[b] = sum(s * row for s, row in zip(scales, rows, strict=True)) / divisor
+    return out

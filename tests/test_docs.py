@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxroute
@@ -32,10 +33,18 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), namespace)
 
 
-@pytest.mark.parametrize("name", jaxroute.__all__)
+FUNCTIONS = {
+    name: getattr(module, name)
+    for module in (jaxroute, jaxroute.sparse)
+    for name in module.__all__
+    if name.islower()
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_docstring(name):
-    names = {"jax": jax, "jnp": jnp, **vars(jaxroute)}
-    (test,) = doctest.DocTestFinder().find(getattr(jaxroute, name), globs=names)
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "jaxroute": jaxroute, **FUNCTIONS}
+    (test,) = doctest.DocTestFinder().find(FUNCTIONS[name], globs=names)
     result = doctest.DocTestRunner().run(test)
     assert result.attempted
     assert not result.failed

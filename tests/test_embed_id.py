@@ -186,3 +186,10 @@ def test_temporaries_are_of_the_order_of_the_batch(wrap):
 def test_refusals(call, error, message):
     with pytest.raises(error, match=f"embed_id: .*{message}"):
         call()
+
+
+def test_list_of_traced_and_concrete_ids():
+    lookup = jax.jit(lambda i, j: embed_id([i, j], W, ignore_label=-1), static_argnums=1)
+    assert_same(lookup(np.uint8(1), -1), [[3, 4], [0, 0]])
+    with pytest.raises(ValueError, match="does not fit"):
+        lookup(1, np.int64(2**32 + 1))

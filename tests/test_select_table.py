@@ -97,3 +97,12 @@ def test_traced_index_over_integers_and_keys():
 def test_refusals(select, table, index, error, message):
     with pytest.raises(error, match=f"select_table: .*{message}"):
         select(table, index)
+
+
+def test_static_index_returns_the_entry_itself():
+    @jax.jit
+    def check(x):
+        entry = {"z": x, 1: x}
+        assert select_table([entry], 0) is entry
+
+    check(W)

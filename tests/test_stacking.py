@@ -108,3 +108,17 @@ def test_backward_of_many_parts_is_one_pass():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=f"stack: .*{message}"):
         call()
+
+
+def test_traced_pad_value():
+    parts = [np.int8([[1, 2]]), np.int8([[3]])]
+    padded = jax.jit(lambda value: stack(parts, pad_value=value)[1, 1])
+    assert [padded(value) for value in (-1, 257, np.nan)] == [-1, -128, -128]
+    assert jax.grad(lambda value: stack([W, W[:, :1]], pad_value=value).sum())(0.0) == 3
+
+
+def test_vmapped_index_adds_up_in_float32():
+    def parts(x):
+        return jax.vmap(lambda index: unstack(x, 3, index=index))(jnp.zeros(4096, int))
+
+    assert_same(grad_of_sum(parts, jnp.asarray(W, jnp.bfloat16))[0], [4096, 4096])

@@ -1,5 +1,6 @@
 """Turns data as users bring it into arrays and trees of arrays."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -12,24 +13,22 @@ ArrayInput: TypeAlias = ArrayLike | Sequence[Any]
 PyTree: TypeAlias = Any
 
 
-def holds_jax_arrays(x: Any) -> bool:
-    """Whether `x` is or contains something that NumPy must not be asked to convert."""
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
-
-
 def as_array(op: str, name: str, x: Any) -> jax.Array:
     """Converts `x`, and refuses the integers that JAX's 32-bit mode would wrap around."""
     if isinstance(x, jax.Array):
         return x
+    holds_jax_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    if holds_jax_arrays and isinstance(x, list | tuple):
+        x = jax.tree.map(lambda leaf: as_array(op, name, leaf), x)
     try:
-        if holds_jax_arrays(x):
+        if holds_jax_arrays:
             return jnp.asarray(x)
         host = np.asarray(x)
         array = jnp.asarray(x if isinstance(x, int | float | complex) else host)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError):
         raise TypeError(
             f"{op}: {name} must be an array or a rectangular list of numbers, "
-            f"got {type(x).__name__}: {error}"
+            f"got {reprlib.repr(x)}."
         ) from None
     if host.dtype.kind in "iu" and host.dtype != array.dtype:
         wrapped = host != host.astype(array.dtype)
@@ -43,15 +42,21 @@ def as_array(op: str, name: str, x: Any) -> jax.Array:
 
 def _is_list_of_numbers(x: Any) -> bool:
     if type(x) is list:
-        return all(map(_is_list_of_numbers, x))
-    return isinstance(x, int | float | complex | np.generic)
+        return bool(x) and all(map(_is_list_of_numbers, x))
+    return isinstance(x, int | float | complex | np.number | np.bool_)
 
 
 def as_tree(op: str, name: str, tree: PyTree) -> PyTree:
     """Converts every leaf. A nested list of plain numbers is one array, not a tree of scalars."""
     if isinstance(tree, jax.Array):
         return tree
-    return jax.tree.map(lambda x: as_array(op, name, x), tree, is_leaf=_is_list_of_numbers)
+
+    def convert(path: Any, leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        return as_array(op, name + jax.tree_util.keystr(path), leaf)
+
+    return jax.tree.map_with_path(convert, tree, is_leaf=_is_list_of_numbers)
 
 
 def as_trees(op: str, name: str, trees: Any) -> list[PyTree]:

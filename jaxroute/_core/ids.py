@@ -8,7 +8,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroute._core.arrays import per_row
+from jaxroute._core.arrays import as_array, per_row
 from jaxroute._core.options import static_int
 
 NOWHERE = -1
@@ -25,8 +25,13 @@ class Route(NamedTuple):
 
     def blank_unselected(self, rows: jax.Array) -> jax.Array:
         """Replaces ignored rows by zero and bad ones by `bad_value`."""
-        blank = jnp.where(self.ignored, jnp.zeros((), rows.dtype), bad_value(rows.dtype))
-        return jnp.where(per_row(self.selected, rows), rows, per_row(blank, rows))
+        return blank_rows(rows, self.selected, self.ignored)
+
+
+def blank_rows(rows: jax.Array, selected: jax.Array, ignored: jax.Array) -> jax.Array:
+    """Keeps the selected rows. Of the others, ignored ones become zero and the rest `bad_value`."""
+    blank = jnp.where(ignored, jnp.zeros((), rows.dtype), bad_value(rows.dtype))
+    return jnp.where(per_row(selected, rows), rows, per_row(blank, rows))
 
 
 @jax.tree_util.register_dataclass
@@ -81,7 +86,7 @@ def as_integers(op: str, name: str, ids: Any) -> Any:
         return ids if ids.size else ids.astype(np.int32)
     raise TypeError(
         f"{op}: {name} must have an integer dtype, got {ids.dtype}. "
-        "If the values are whole numbers, cast them with .astype(int)."
+        "Check the order of the arguments, and cast whole numbers with .astype(int)."
     )
 
 
@@ -91,9 +96,15 @@ def _is_integer(x: Any) -> bool:
 
 def _from_python(op: str, name: str, ids: Any) -> Any:
     leaves = jax.tree.leaves(ids)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+
+        def widen(leaf: Any) -> jax.Array:
+            # In a narrow traced id's dtype, its concrete neighbours might not fit.
+            leaf = as_integers(op, name, as_array(op, name, leaf))
+            return leaf.astype(jnp.int32) if leaf.dtype.itemsize < 4 else leaf
+
+        return as_array(op, name, jax.tree.map(widen, ids))
     try:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return jnp.asarray(ids)
         host = np.asarray(ids)
     except ValueError:
         raise ValueError(
@@ -114,8 +125,13 @@ def on_host(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def check_ids(op: str, ids: Any, size: int, ignore_label: Any = None, *, of: str) -> Ids:
-    """Checks ids against `size` of the things named by `of`, as far as their values are known."""
+def check_ids(
+    op: str, ids: Any, size: int, ignore_label: Any = None, *, of: str, used: Any = True
+) -> Ids:
+    """Checks ids against `size` of the things named by `of`, as far as their values are known.
+
+    Only where `used` is true does a bad id raise; elsewhere it is left to the traced rule.
+    """
     if ignore_label is not None:
         ignore_label = static_int(op, "ignore_label", ignore_label)
     ids = as_integers(op, "ids", ids)
@@ -128,7 +144,8 @@ def check_ids(op: str, ids: Any, size: int, ignore_label: Any = None, *, of: str
     # A symbolic size is only known at run time, where the traced rule takes over.
     limit = size if isinstance(size, int) else np.iinfo(np.int32).max
     ignored = np.zeros((), bool) if ignore_label is None else host == ignore_label
-    bad = np.asarray(((host < 0) | (host >= limit)) & np.logical_not(ignored))
+    outside = (host < 0) | (host >= limit)
+    bad = np.asarray(outside & np.logical_not(ignored) & used)
     if bad.any():
         position = tuple(int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
         where = f"ids[{', '.join(map(str, position))}]" if position else "ids"
@@ -144,8 +161,8 @@ def check_ids(op: str, ids: Any, size: int, ignore_label: Any = None, *, of: str
     if isinstance(ids, jax.Array):
         return Ids(ids, ignore_label)
     # jit would narrow a 64-bit label into a real id, so ignored ids get a label that fits.
-    narrow = np.zeros(host.shape, np.int32)
-    np.copyto(narrow, host, casting="unsafe", where=np.logical_not(ignored))
+    narrow = np.full(host.shape, np.iinfo(np.int32).max, np.int32)
+    np.copyto(narrow, host, casting="unsafe", where=np.logical_not(outside))
     np.copyto(narrow, NOWHERE, where=ignored)
     return Ids(narrow, None if ignore_label is None else NOWHERE)
 

@@ -90,3 +90,13 @@ def _cast_exactly(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
 
 # The check takes as long as a small eager call does.
 _cast_exactly_cached = functools.lru_cache(maxsize=256)(_cast_exactly)
+
+
+def cast_scalar(value: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array | bool]:
+    """Casts what `check_scalar` returned, and says if that changed it by more than rounding."""
+    cast = value.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact) or value.dtype == dtype:
+        return cast, False
+    # The trip back hides a change of sign, and float32 hides one of the low bits.
+    changed = cast.astype(value.dtype) != value
+    return cast, changed | (cast.astype(jnp.float32) != value.astype(jnp.float32))

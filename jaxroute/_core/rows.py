@@ -20,11 +20,21 @@ def take_rows(table: jax.Array, index: jax.Array) -> jax.Array:
 
 def add_rows(table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
     """`table[index] += rows`, duplicates included. An index out of range is dropped."""
+    return _scatter("add", table, index, rows)
+
+
+def set_rows(table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+    """`table[index] = rows`. Of duplicates any one wins, and an index out of range is dropped."""
+    return _scatter("set", table, index, rows)
+
+
+def _scatter(how: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
     if table.shape[0] == 0:
         return table
 
     def scatter(table: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
-        return jnp.asarray(table).at[index].add(rows, mode="drop", wrap_negative_indices=False)
+        write = getattr(jnp.asarray(table).at[index], how)
+        return write(rows, mode="drop", wrap_negative_indices=False)
 
     return partitioned(scatter, axes_of(table), table, index, rows)
 

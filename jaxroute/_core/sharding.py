@@ -81,6 +81,11 @@ def shard_like(x: Any, like: Any) -> Any:
     return shard_as(x, axes_of(like), like)
 
 
+def replicate(tree: PyTree) -> PyTree:
+    """Gathers every leaf that Explicit axes split."""
+    return jax.tree.map(lambda x: shard_as(x, ((),) * x.ndim), tree)
+
+
 def varying_axes(tree: PyTree) -> frozenset[str]:
     """The `shard_map` axes along which any leaf differs between devices."""
     return frozenset().union(

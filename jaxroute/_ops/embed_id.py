@@ -41,18 +41,17 @@ def embed_id(
       >>> embed_id([2, -1], table, ignore_label=-1).tolist()
       [[5.0, 6.0], [0.0, 0.0]]
     """
-    checked, table = check_lookup("embed_id", ids, table, ignore_label)
+    table = check_table("embed_id", table)
+    checked = check_ids("embed_id", ids, table.shape[0], ignore_label, of="table rows")
     return _embed_id(checked, table, row_dtype("embed_id", dtype, table))
 
 
-def check_lookup(
-    op: str, ids: ArrayInput, table: ArrayInput, ignore_label: int | None
-) -> tuple[Ids, jax.Array]:
-    """Checks a table and the ids that look it up."""
+def check_table(op: str, table: ArrayInput) -> jax.Array:
+    """Converts a table that is about to be looked up."""
     table = as_array(op, "table", table)
     if table.ndim == 0:
         raise ValueError(f"{op}: table is a scalar, but needs the shape [rows, ...].")
-    return check_ids(op, ids, table.shape[0], ignore_label, of="table rows"), table
+    return table
 
 
 @partial(jax.jit, static_argnames="dtype")

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxroute._core.arrays import ArrayInput, as_array, is_inexact, keep_rows
+from jaxroute._core.arrays import ArrayInput, as_array, keep_rows
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.options import check_scalar, normalize_axis, static_int
+from jaxroute._core.options import cast_scalar, check_scalar, normalize_axis, static_int
 from jaxroute._core.platforms import on_one_cpu
 
 Axis = int | Sequence[int] | None
@@ -85,15 +85,10 @@ def _compute_mask(x: jax.Array, padding: _Padding) -> jax.Array:
     x, padding = lax.stop_gradient((x, padding))
     if padding.value is None:
         return _any(x != jnp.zeros((), x.dtype), padding.axes)
-    value = padding.value.astype(x.dtype)
-    if is_inexact(x):
-        differs = (x != value) & ((x == x) | (value == value))
-    else:
-        # A traced value can't be refused, but one that the cast changed must match nothing.
-        changed = value.astype(padding.value.dtype) != padding.value
-        changed |= value.astype(jnp.float32) != padding.value.astype(jnp.float32)
-        differs = (x != value) | changed
-    return _any(differs, padding.axes)
+    value, changed = cast_scalar(padding.value, x.dtype)
+    both_nan = (x != x) & (value != value)
+    # A traced value can't be refused, but one that the cast changed must match nothing.
+    return _any(((x != value) & ~both_nan) | changed, padding.axes)
 
 
 def _any(flags: jax.Array, axes: tuple[int, ...]) -> jax.Array:

@@ -46,12 +46,12 @@ def multiplex(
       >>> multiplex([1, 0], [jnp.array([1, 2]), jnp.array([10, 20])]).tolist()
       [10, 2]
     """
-    if isinstance(candidates, jax.Array | np.ndarray):
-        candidates = as_array("multiplex", "candidates", candidates)
-        count, run = candidates.shape[0] if candidates.ndim else 0, _multiplex_stacked
-    else:
+    if isinstance(candidates, Sequence):
         candidates = as_trees("multiplex", "candidates", candidates)
         count, run = len(candidates), _multiplex_sequence
+    else:
+        candidates = as_array("multiplex", "candidates", candidates)
+        count, run = candidates.shape[0] if candidates.ndim else 0, _multiplex_stacked
     if isinstance(count, int) and count < 2:
         raise ValueError(
             f"multiplex: got {count} candidates. Pass a sequence of two or more, "

@@ -8,8 +8,7 @@ import jax
 import jax.core
 import numpy as np
 
-from jaxroute._core.arrays import PyTree, as_array, check_alike, is_inexact
-from jaxroute._core.derivatives import with_rule
+from jaxroute._core.arrays import PyTree, as_array, check_alike
 from jaxroute._core.ids import Ids, check_index
 from jaxroute._ops.multiplex import choose
 
@@ -47,7 +46,9 @@ def select_table(
             "To take rows of an array, use jaxroute.embed_id."
         )
     if not isinstance(key, Ids):
-        return _select_static(table[key])
+        # No rule can improve on this. JAX already leaves the other gradients as symbolic zeros, and
+        # a rule would return a copy, in which a Flax module's state updates get lost.
+        return table[key]
     if not table:
         raise ValueError("select_table: table is empty, so no index can select from it.")
     entries = jax.tree.map(partial(as_array, "select_table", "each leaf of table"), list(table))
@@ -71,28 +72,3 @@ def _check_key(table: Mapping[Any, PyTree], key: Any) -> Any:
 def _select_traced(index: Ids, entries: list[PyTree]) -> PyTree:
     check_alike("select_table", "table", entries)
     return jax.tree.map(partial(choose, index), *entries)
-
-
-def _select_static(entry: PyTree) -> PyTree:
-    # Other entries never enter the rule. Their gradients stay symbolic zeros, so JAX doesn't run
-    # their backward code, and jit doesn't even keep them as arguments.
-    if not any(map(_may_need_gradient, jax.tree.leaves(entry))):
-        return entry
-    return jax.tree.map(lambda leaf: _pass_on(leaf) if _may_need_gradient(leaf) else leaf, entry)
-
-
-@jax.jit
-def _pass_on(leaf: jax.Array) -> jax.Array:
-    return with_rule(_forward, _backward, None, leaf)
-
-
-def _may_need_gradient(leaf: Any) -> bool:
-    return isinstance(leaf, jax.core.Tracer) and is_inexact(leaf)
-
-
-def _forward(_: None, leaf: jax.Array) -> jax.Array:
-    return leaf
-
-
-def _backward(_: None, leaf: jax.Array, cotangent: jax.Array) -> jax.Array:
-    return cotangent

@@ -11,14 +11,15 @@ from jax.typing import ArrayLike
 
 from jaxroute._core.arrays import PyTree, as_trees, check_alike
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.options import check_scalar, normalize_axis, static_int
+from jaxroute._core.ids import bad_value
+from jaxroute._core.options import cast_scalar, check_scalar, normalize_axis, static_int
 from jaxroute._core.sharding import axes_of, shard_like
 
 
 def stack(parts: Sequence[PyTree], *, axis: int = 0, pad_value: ArrayLike | None = None) -> PyTree:
     """Joins parts along an existing axis, so that `unstack` gives them back.
 
-    Each part's gradient is its own region of the cotangent. The padding is a constant.
+    Each part's gradient is its own region of the cotangent.
 
     Args:
       parts: Arrays or pytrees that share structure, dtypes and the length of `axis`.
@@ -32,38 +33,54 @@ def stack(parts: Sequence[PyTree], *, axis: int = 0, pad_value: ArrayLike | None
     """
     parts = as_trees("stack", "parts", parts)
     axis = static_int("stack", "axis", axis)
-    if pad_value is None:
-        return _stack(parts, None, axis)
+    if pad_value is not None:
+        check_alike("stack", "parts", parts, shapes=False)
+        padded = jax.tree.map(lambda *leaves: _pad(leaves, pad_value, axis), *parts)
+        parts = [
+            jax.tree.map(lambda _, each, k=k: each[k], parts[0], padded) for k in range(len(parts))
+        ]
+    return _stack(parts, axis)
+
+
+def _pad(leaves: tuple[jax.Array, ...], pad_value: Any, axis: int) -> tuple[jax.Array, ...]:
     # Only leaves that get padded need to hold the value, so labels can travel beside NaN padding.
-    fills = jax.tree.map(
-        lambda *leaves: _check_fill(pad_value, leaves), *_alike_but_for_shape(parts)
-    )
-    return _stack(parts, fills, axis)
-
-
-def _alike_but_for_shape(parts: list[PyTree]) -> list[PyTree]:
-    check_alike("stack", "parts", parts, shapes=False)
-    return parts
-
-
-def _check_fill(pad_value: Any, leaves: tuple[jax.Array, ...]) -> Any:
-    if all(leaf.shape == leaves[0].shape for leaf in leaves):
-        return None
-    return check_scalar("stack", "pad_value", pad_value, leaves[0].dtype)
+    first = leaves[0]
+    if all(leaf.shape == first.shape for leaf in leaves) or any(
+        x.ndim != first.ndim for x in leaves
+    ):
+        return leaves
+    return _pad_ends(leaves, check_scalar("stack", "pad_value", pad_value, first.dtype), axis)
 
 
 @partial(jax.jit, static_argnames="axis")
-def _stack(parts: list[PyTree], fills: PyTree, axis: int) -> PyTree:
-    if fills is None:
-        fills = jax.tree.map(lambda _: None, _alike_but_for_shape(parts)[0])
+def _pad_ends(
+    leaves: tuple[jax.Array, ...], pad_value: jax.Array, axis: int
+) -> tuple[jax.Array, ...]:
+    fill, changed = cast_scalar(pad_value, leaves[0].dtype)
+    fill = jnp.where(changed, bad_value(fill.dtype), fill)
+    axis = normalize_axis("stack", axis, "parts[0]", leaves[0].shape)
+    shape = [max(set(sizes)) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
 
-    def join(path: Any, first: jax.Array, fill: jax.Array | None, *rest: jax.Array) -> jax.Array:
-        leaves, key = (first, *rest), jax.tree_util.keystr(path)
+    def pad(leaf: jax.Array) -> jax.Array:
+        widths = [(0, 0 if k == axis else n - leaf.shape[k], 0) for k, n in enumerate(shape)]
+        # A select, because `lax.pad` can't be differentiated in its value alone.
+        is_data = lax.pad(jnp.ones_like(leaf, bool), False, widths)
+        return jnp.where(is_data, lax.pad(leaf, jnp.zeros((), leaf.dtype), widths), fill)
+
+    return tuple(map(pad, leaves))
+
+
+@partial(jax.jit, static_argnames="axis")
+def _stack(parts: list[PyTree], axis: int) -> PyTree:
+    check_alike("stack", "parts", parts, shapes=False)
+
+    def join(path: Any, *leaves: jax.Array) -> jax.Array:
+        first, key = leaves[0], jax.tree_util.keystr(path)
         along = normalize_axis("stack", axis, f"parts[0]{key}", first.shape)
         for position, leaf in enumerate(leaves):
             if leaf.ndim != first.ndim or leaf.shape[along] != first.shape[along]:
                 fix = f"They need the same rank and the same size along axis {axis}."
-            elif leaf.shape != first.shape and fill is None:
+            elif leaf.shape != first.shape:
                 fix = "Pass pad_value to pad the shorter ones."
             else:
                 continue
@@ -72,34 +89,18 @@ def _stack(parts: list[PyTree], fills: PyTree, axis: int) -> PyTree:
                 f"but parts[0]{key} has {first.shape}. {fix}"
             )
         return with_rule(
-            partial(_forward, axis=along), partial(_backward, axis=along), fill, leaves
+            partial(_forward, axis=along), partial(_backward, axis=along), None, leaves
         )
 
-    return jax.tree.map_with_path(join, parts[0], fills, *parts[1:])
+    return jax.tree.map_with_path(join, *parts)
 
 
-def _forward(fill: jax.Array | None, parts: tuple[jax.Array, ...], axis: int) -> jax.Array:
-    if fill is not None:
-        fill = fill.astype(parts[0].dtype)
-        sizes = zip(*(part.shape for part in parts), strict=True)
-        shape = [max(set(along_axis)) for along_axis in sizes]
-        parts = tuple(
-            lax.pad(
-                part,
-                fill,
-                [(0, full - own, 0) for full, own in zip(shape, part.shape, strict=True)],
-            )
-            for part in parts
-        )
+def _forward(_: None, parts: tuple[jax.Array, ...], axis: int) -> jax.Array:
     most_split = max(parts, key=lambda part: sum(map(len, axes_of(part))))
     return jnp.concatenate([shard_like(part, most_split) for part in parts], axis)
 
 
 def _backward(
-    fill: jax.Array | None, parts: tuple[jax.Array, ...], cotangent: jax.Array, axis: int
+    _: None, parts: tuple[jax.Array, ...], cotangent: jax.Array, axis: int
 ) -> tuple[jax.Array, ...]:
-    regions = lax.split(cotangent, [part.shape[axis] for part in parts], axis)
-    return tuple(
-        region if region.shape == part.shape else lax.slice(region, [0] * part.ndim, part.shape)
-        for region, part in zip(regions, parts, strict=True)
-    )
+    return tuple(lax.split(cotangent, [part.shape[axis] for part in parts], axis))

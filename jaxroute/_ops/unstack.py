@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxroute._core.arrays import PyTree, as_tree, keep_rows
+from jaxroute._core.arrays import PyTree, accumulator_dtype, as_tree, keep_rows
 from jaxroute._core.derivatives import Backward, Forward, with_rule
 from jaxroute._core.ids import Ids, Route, check_index
 from jaxroute._core.options import normalize_axis, static_int
@@ -106,8 +106,13 @@ def _traced_part(x: PyTree, index: Ids, stack_size: int, axis: int) -> PyTree:
         return route.blank_unselected(part)
 
     def backward(route: Route, leaf: jax.Array, cotangent: jax.Array) -> jax.Array:
-        part = keep_rows(route.selected, cotangent)
-        return lax.dynamic_update_slice_in_dim(zeros_like(leaf), part, start(route, leaf), axis)
+        # Under vmap over the index, this becomes a sum of many parts.
+        wide = accumulator_dtype(leaf.dtype)
+        part = keep_rows(route.selected, cotangent).astype(wide)
+        whole = lax.dynamic_update_slice_in_dim(
+            zeros_like(leaf, wide), part, start(route, leaf), axis
+        )
+        return whole.astype(leaf.dtype)
 
     return jax.tree.map(lambda leaf: _split(forward, backward, route, leaf, stack_size, axis), x)
 

@@ -4,7 +4,7 @@ from jaxroute._core.flax_extra import require_flax
 
 require_flax("linen")
 
-from jaxroute.linen._embed import EmbedID
+from jaxroute.linen._embed import EmbedBag, EmbedID
 from jaxroute.linen._stateless import Masking, Multiplex, SelectTable, Unstack
 
-__all__ = ["EmbedID", "Masking", "Multiplex", "SelectTable", "Unstack"]
+__all__ = ["EmbedBag", "EmbedID", "Masking", "Multiplex", "SelectTable", "Unstack"]

@@ -7,6 +7,7 @@ from flax import linen
 
 import jaxroute
 from jaxroute._core.arrays import ArrayInput
+from jaxroute._ops.embed_bag import Mode
 
 
 class EmbedID(linen.Embed):
@@ -29,3 +30,29 @@ class EmbedID(linen.Embed):
 # Linen names an unnamed submodule after its class, and derives its initial values from that name.
 # As "Embed_0" it keeps the place that Flax's own layer has in a model and its checkpoints.
 EmbedID.__name__ = linen.Embed.__name__
+
+
+class EmbedBag(EmbedID):
+    """A table, as in `EmbedID`, that is read with `jaxroute.embed_bag`."""
+
+    mode: Mode = "mean"
+    include_last_offset: bool = False
+
+    def __call__(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self,
+        ids: ArrayInput,
+        *,
+        weights: ArrayInput | None = None,
+        offsets: ArrayInput | None = None,
+    ) -> jax.Array:
+        """Looks up each bag and reduces it."""
+        return jaxroute.embed_bag(
+            ids,
+            self.embedding,
+            mode=self.mode,
+            weights=weights,
+            offsets=offsets,
+            include_last_offset=self.include_last_offset,
+            ignore_label=self.ignore_label,
+            dtype=self.dtype,
+        )

@@ -7,6 +7,7 @@ from flax import nnx
 
 import jaxroute
 from jaxroute._core.arrays import ArrayInput
+from jaxroute._ops.embed_bag import Mode
 
 
 class EmbedID(nnx.Embed):
@@ -35,3 +36,43 @@ class EmbedID(nnx.Embed):
         )
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
+
+
+class EmbedBag(EmbedID):
+    """A table, as in `EmbedID`, that is read with `jaxroute.embed_bag`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        mode: Mode = "mean",
+        include_last_offset: bool = False,
+        ignore_label: int | None = None,
+        rngs: nnx.Rngs,
+        **embed_options: Any,
+    ) -> None:
+        super().__init__(
+            num_embeddings, features, ignore_label=ignore_label, rngs=rngs, **embed_options
+        )
+        self.mode: Mode = mode
+        self.include_last_offset = include_last_offset
+
+    def __call__(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self,
+        ids: ArrayInput,
+        *,
+        weights: ArrayInput | None = None,
+        offsets: ArrayInput | None = None,
+    ) -> jax.Array:
+        """Looks up each bag and reduces it."""
+        return jaxroute.embed_bag(
+            ids,
+            self.embedding[...],
+            mode=self.mode,
+            weights=weights,
+            offsets=offsets,
+            include_last_offset=self.include_last_offset,
+            ignore_label=self.ignore_label,
+            dtype=self.dtype,
+        )

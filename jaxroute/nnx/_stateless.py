@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 import jaxroute
@@ -15,21 +16,24 @@ class Masking(nnx.Module):
 
     def __init__(self, mask_value: float = 0.0, *, axis: int | Sequence[int] | None = None) -> None:
         # NaN differs from itself, so as a plain attribute it would retrace every jitted call.
-        self._mask_value = mask_value if mask_value == mask_value else None
+        is_nan = isinstance(mask_value, float | np.floating) and np.isnan(mask_value)
+        self.mask_value: Any = "nan" if is_nan else mask_value
         self.axis = tuple(axis) if isinstance(axis, Sequence) else axis
 
-    @property
-    def mask_value(self) -> float:
-        """The value that marks a step as masked."""
-        return float("nan") if self._mask_value is None else self._mask_value
+    def _value(self) -> Any:
+        return (
+            np.nan
+            if isinstance(self.mask_value, str) and self.mask_value == "nan"
+            else self.mask_value
+        )
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         """Zeroes the masked steps of `x`."""
-        return jaxroute.masking(x, self.mask_value, axis=self.axis)
+        return jaxroute.masking(x, self._value(), axis=self.axis)
 
     def compute_mask(self, x: ArrayInput) -> jax.Array:
         """Returns True for each kept step of `x`."""
-        return jaxroute.compute_mask(x, self.mask_value, axis=self.axis)
+        return jaxroute.compute_mask(x, self._value(), axis=self.axis)
 
 
 class SelectTable(nnx.Module):

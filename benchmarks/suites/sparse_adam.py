@@ -1,0 +1,77 @@
+"""Whole Adam steps on a large table."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxroute
+from benchmarks import pytorch, training
+from benchmarks.harness import Contender, Contest
+from benchmarks.inputs import draw_ids, normal
+from jaxroute import sparse
+
+RATE, WIDTH = 0.1, 64
+# So small that it doesn't matter where each library adds it.
+EPS = 1e-30
+
+
+def loss(lookup: Callable[..., Any], ids: Any) -> Any:
+    return (lookup(0, ids) ** 2).sum()
+
+
+def lazy_adam(table: jax.Array, batches: list[Any]) -> Any:
+    tx = sparse.lazy(optax.adam(RATE, eps=EPS))
+    return training.plain([table], jaxroute.embed_id, loss, tx, batches)
+
+
+def adam_step(rows: int, count: int, law: str, *, flax: bool = False) -> Contest:
+    table, batches = normal(rows, WIDTH), draw_ids(law, rows, count)
+    tx = optax.adam(RATE, eps=EPS)
+
+    def sparse_adam() -> Contender:
+        import torch
+
+        weight, all_ids = pytorch.tensor(table, grad=True), list(map(pytorch.tensor, batches))
+        optimizer = torch.optim.SparseAdam([weight], RATE, eps=EPS)
+
+        def step(n: int) -> None:
+            optimizer.zero_grad()
+            ids = all_ids[n % len(all_ids)]
+            loss(
+                lambda _, ids: torch.nn.functional.embedding(ids, weight, sparse=True), ids
+            ).backward()
+            optimizer.step()
+
+        return pytorch.contender(step, lambda _: weight[:100_000])
+
+    ours = {"plain": lazy_adam(table, batches)}
+    if flax:
+        ours["Linen"] = training.with_linen(table, loss, sparse.lazy(tx), batches)
+        ours["NNX"] = training.with_nnx(table, loss, sparse.lazy(tx), batches)
+    dense = training.plain(
+        [table], lambda ids, t: jnp.take(t, ids, axis=0), loss, tx, batches, jax.value_and_grad
+    )
+    name = f"Adam step, {rows:,}x{WIDTH}, {count:,} {law} ids"
+    return Contest(name, ours, {"dense optax": dense, "SparseAdam": sparse_adam})
+
+
+def growth(law: str) -> Contest:
+    def step_on(rows: int) -> Contender:
+        table = jnp.tile(normal(1000, WIDTH), (rows // 1000, 1))
+        return lazy_adam(table, draw_ids(law, rows, 8192))()
+
+    name = f"Adam step, 10,000,000x{WIDTH}, 8,192 {law} ids (floor: 1,000,000 rows)"
+    return Contest(name, {"plain": lambda: step_on(10**7)}, {}, lambda: step_on(10**6))
+
+
+def contests() -> Iterator[Contest]:
+    yield adam_step(1_000_000, 8_192, "zipf", flax=True)
+    yield adam_step(1_000_000, 8_192, "uniform", flax=True)
+    yield adam_step(1_000_000, 65_536, "zipf")
+    yield adam_step(1_000_000, 65_536, "uniform")
+    yield adam_step(10_000, 8_192, "zipf")
+    yield growth("zipf")
+    yield growth("uniform")

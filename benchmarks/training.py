@@ -1,0 +1,122 @@
+"""Donated training steps through each interface, as contenders."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.harness import Contender, Entry, compile_measured
+from jaxroute import sparse
+
+Loss = Callable[[Callable[[int, jax.Array], jax.Array], Any], jax.Array]
+"""Takes `lookup(table_number, ids)` and a batch."""
+
+
+def _contender(
+    step: Callable[[Any], Any],
+    batches: Sequence[Any],
+    first_table: Callable[[], Any],
+    measured: dict[str, Any],
+) -> Contender:
+    placed = jax.device_put(list(batches))
+
+    def finished_step(n: int) -> None:
+        jax.block_until_ready((step(placed[n % len(placed)]), first_table()))
+
+    return Contender(finished_step, lambda _: np.array(first_table()[:100_000]), **measured)
+
+
+def plain(
+    tables: Sequence[jax.Array],
+    lookup: Callable[..., jax.Array],
+    loss: Loss,
+    tx: Any,
+    batches: Sequence[Any],
+    value_and_grad: Callable[..., Any] = sparse.value_and_grad,
+) -> Entry:
+    """Parameters in a plain pytree."""
+
+    def update(state: Any, batch: Any) -> Any:
+        params, opt_state = state
+        value, grads = value_and_grad(
+            lambda params: loss(lambda k, ids: lookup(ids, params[k]["embedding"]), batch)
+        )(params)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return (optax.apply_updates(params, updates), opt_state), value
+
+    def build() -> Contender:
+        params = [{"embedding": jnp.copy(table)} for table in tables]
+        state, jitted = (params, tx.init(params)), jax.jit(update, donate_argnums=0)
+
+        def step(batch: Any) -> Any:
+            nonlocal state
+            state, value = jitted(state, batch)
+            return value
+
+        measured = compile_measured(jitted, state, batches[0])
+        return _contender(step, batches, lambda: state[0][0]["embedding"], measured)
+
+    return build
+
+
+def with_linen(table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any]) -> Entry:
+    """A Linen EmbedID in a TrainState."""
+
+    def build() -> Contender:
+        from flax.training.train_state import TrainState
+
+        import jaxroute.linen
+
+        def update(state: Any, batch: Any) -> Any:
+            value, grads = sparse.value_and_grad(
+                lambda params: loss(lambda _, ids: state.apply_fn({"params": params}, ids), batch)
+            )(state.params)
+            return state.apply_gradients(grads=grads), value
+
+        apply = jaxroute.linen.EmbedID(*table.shape).apply
+        state = TrainState.create(apply_fn=apply, params={"embedding": jnp.copy(table)}, tx=tx)
+        jitted = jax.jit(update, donate_argnums=0)
+
+        def step(batch: Any) -> Any:
+            nonlocal state
+            state, value = jitted(state, batch)
+            return value
+
+        measured = compile_measured(jitted, state, batches[0])
+        return _contender(step, batches, lambda: state.params["embedding"], measured)
+
+    return build
+
+
+def with_nnx(table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any]) -> Entry:
+    """An NNX EmbedID with `nnx.Optimizer`, under `nnx.jit`."""
+
+    def build() -> Contender:
+        from flax import nnx
+
+        import jaxroute.nnx
+
+        @nnx.jit(donate_argnums=(0, 1))
+        def update(model: Any, optimizer: Any, batch: Any) -> Any:
+            value, grads = jaxroute.nnx.sparse_value_and_grad(
+                lambda model: loss(lambda _, ids: model(ids), batch)
+            )(model)
+            optimizer.update(model, grads)
+            return value
+
+        model = jaxroute.nnx.EmbedID(
+            *table.shape, embedding_init=lambda *_: jnp.copy(table), rngs=nnx.Rngs(0)
+        )
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        measured = compile_measured(update, model, optimizer, batches[0])
+        return _contender(
+            lambda batch: update(model, optimizer, batch),
+            batches,
+            lambda: model.embedding[...],
+            measured,
+        )
+
+    return build

@@ -1,0 +1,222 @@
+"""Evaluates a gradient's jaxpr with chosen outputs kept as sums of terms.
+
+JAX differentiates as usual. Walking back from a table's gradient marks the equations that build
+it, and those run on terms instead of arrays. One without a rule is refused, never guessed at.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxroute._core.sharding import replicate, vary_together
+from jaxroute.sparse._terms import RULES, NotSparseError, Sum, Term, as_rows, densify
+
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+
+
+class _Carried:
+    """Stands, in a sum, for what earlier turns of a scan have added."""
+
+
+def open_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:
+    """Returns (jaxpr, constants), whether or not this JAX wraps the one around the other."""
+    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def _sparse_inputs(closed: Any, sparse_outputs: Sequence[bool]) -> list[bool]:
+    """Which inputs must be sums for these outputs to be."""
+    jaxpr, _ = open_jaxpr(closed)
+    marked = _mark(jaxpr, sparse_outputs)
+    return [var in marked for var in jaxpr.invars]
+
+
+def _mark(jaxpr: Any, sparse_outputs: Sequence[bool]) -> dict[Any, None]:
+    def variables(atoms: Sequence[Any], flags: Sequence[bool]) -> dict[Any, None]:
+        pairs = zip(atoms, flags, strict=True)
+        return {atom: None for atom, flag in pairs if flag and not isinstance(atom, Literal)}
+
+    marked = variables(jaxpr.outvars, sparse_outputs)
+    for eqn in reversed(jaxpr.eqns):
+        outputs = [var in marked for var in eqn.outvars]
+        if any(outputs):
+            marked |= variables(eqn.invars, _sparse_operands(eqn, outputs))
+    return marked
+
+
+def _sparse_operands(eqn: JaxprEqn, outputs: Sequence[bool]) -> list[bool]:
+    name = eqn.primitive.name
+    if name in RULES:
+        sparse = RULES[name].sparse_operands(eqn)
+        return [position in sparse for position in range(len(eqn.invars))]
+    if name == "cond":
+        each = [_sparse_inputs(branch, outputs) for branch in eqn.params["branches"]]
+        return [False, *map(any, zip(*each, strict=True))]
+    if name in CALLS or name == "shard_map":
+        return _sparse_inputs(eqn.params[CALLS.get(name, "jaxpr")], outputs)
+    if name != "scan":
+        raise NotSparseError(eqn)
+    inputs = _sparse_inputs(eqn.params["jaxpr"], outputs)
+    constants, carries = _scan_sections(eqn)
+    if inputs[constants : constants + carries] != list(outputs[:carries]) or any(
+        [*outputs[carries:], *inputs[constants + carries :]]
+    ):
+        raise NotSparseError(eqn)
+    return inputs
+
+
+def evaluate(closed: Any, args: Sequence[Any], sparse_outputs: Sequence[bool]) -> list[Any]:
+    """Runs a jaxpr. Sums are tuples, and everything else is an array."""
+    jaxpr, constants = open_jaxpr(closed)
+    marked = _mark(jaxpr, sparse_outputs)
+    values = dict(zip(jaxpr.constvars, constants, strict=True))
+    values.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Any, sparse: bool, eqn: JaxprEqn | None) -> Any:
+        value = atom.val if isinstance(atom, Literal) else values[atom]
+        if sparse and not isinstance(value, tuple):
+            if isinstance(atom, Literal) and not np.any(value):
+                return ()
+            raise NotSparseError(eqn)
+        if isinstance(value, tuple) and not sparse:
+            # Something other than a table, such as a term added to one, shares this gradient.
+            if not all(isinstance(term, Term) for term in value):
+                raise NotSparseError(eqn)
+            return densify(value, atom.aval)
+        return value
+
+    for eqn in jaxpr.eqns:
+        outputs = [var in marked for var in eqn.outvars]
+        wanted = _sparse_operands(eqn, outputs) if any(outputs) else [False] * len(eqn.invars)
+        with eqn.ctx.manager:
+            operands = [read(*pair, eqn) for pair in zip(eqn.invars, wanted, strict=True)]
+            results = _apply(eqn, operands, outputs)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(*pair, None) for pair in zip(jaxpr.outvars, sparse_outputs, strict=True)]
+
+
+def _apply(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> Sequence[Any]:
+    primitive = eqn.primitive
+    if not any(outputs):
+        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
+        return results if primitive.multiple_results else [results]
+    if primitive.name in CALLS:
+        if eqn.params.get("prevent_cse"):
+            # Without it, XLA would merge a rematerialized pass with the first one.
+            operands = _on_arrays(lax.optimization_barrier, operands)
+        return evaluate(eqn.params[CALLS[primitive.name]], operands, outputs)
+    if primitive.name in ("scan", "cond", "shard_map"):
+        run = {"scan": _scan, "cond": _cond, "shard_map": _shard_map}[primitive.name]
+        return run(eqn, operands, outputs)
+    carried = any(_Carried in map(type, x) for x in operands if isinstance(x, tuple))
+    if carried and primitive.name not in ("add_any", "scatter-add"):
+        raise NotSparseError(eqn)
+    return [RULES[primitive.name].apply(eqn, *operands)]
+
+
+def _on_arrays(fn: Callable[[list[Any]], Any], operands: list[Any]) -> list[Any]:
+    arrays = iter(fn([x for x in operands if not isinstance(x, tuple)]))
+    return [x if isinstance(x, tuple) else next(arrays) for x in operands]
+
+
+def _scan_sections(eqn: JaxprEqn) -> tuple[int, int]:
+    """Counts constants and carries by rank, since JAX releases record them in different ways."""
+    body, _ = open_jaxpr(eqn.params["jaxpr"])
+
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = unscanned(eqn.outvars, body.outvars)
+    return unscanned(eqn.invars, body.invars) - carries, carries
+
+
+def _scan(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
+    """A sparse carry leaves the loop: each turn emits the terms that it would have added."""
+    constants, carries = _scan_sections(eqn)
+    init, xs = operands[constants : constants + carries], operands[constants + carries :]
+    markers = {k: _Carried() for k in range(carries) if outputs[k]}
+
+    def turn(dense: dict[int, Any], x: list[Any]) -> tuple[Any, Any]:
+        carry = [(markers[k],) if k in markers else dense[k] for k in range(carries)]
+        results = evaluate(eqn.params["jaxpr"], [*operands[:constants], *carry, *x], outputs)
+        added = {}
+        for k, marker in markers.items():
+            added[k] = [term for term in results[k] if isinstance(term, Term)]
+            if [term for term in results[k] if not isinstance(term, Term)] != [marker]:
+                raise NotSparseError(eqn)
+        return {k: results[k] for k in dense}, (added, results[carries:])
+
+    dense = {k: value for k, value in enumerate(init) if k not in markers}
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    dense, (added, ys) = lax.scan(turn, dense, xs, **options)
+    added = jax.tree.map(lambda x: lax.collapse(x, 0, 2), added)
+    return [*((*init[k], *added[k]) if k in markers else dense[k] for k in range(carries)), *ys]
+
+
+def _cond(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
+    """Every branch returns the terms of all branches, with zeros for those of the others."""
+    index, *operands = operands
+    sparse = [k for k, flag in enumerate(outputs) if flag]
+    markers: list[list[Any]] = []
+
+    def run(branch: Any) -> tuple[dict[int, Any], dict[int, Sum]]:
+        results = evaluate(branch, operands, outputs)
+        markers.append([[t for t in results[k] if not isinstance(t, Term)] for k in sparse])
+        if markers[-1] != markers[0]:
+            raise NotSparseError(eqn)
+        terms = {k: tuple(t for t in results[k] if isinstance(t, Term)) for k in sparse}
+        return {k: value for k, value in enumerate(results) if k not in terms}, terms
+
+    branches = eqn.params["branches"]
+    shapes = [jax.eval_shape(lambda branch=branch: run(branch)[1]) for branch in branches]
+
+    def padded(own: int) -> tuple[dict[int, Any], list[dict[int, Sum]]]:
+        dense, terms = run(branches[own])
+        blanks = jax.tree.map(jnp.zeros_like, shapes)
+        return dense, [terms if k == own else blank for k, blank in enumerate(blanks)]
+
+    dense, terms = lax.switch(index, [lambda k=k: padded(k) for k in range(len(branches))])
+    carried = dict(zip(sparse, markers[0], strict=True))
+    return [
+        dense[k] if k in dense else sum((each[k] for each in terms), tuple(carried[k]))
+        for k in range(len(outputs))
+    ]
+
+
+def _shard_map(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
+    """Each device's terms, in the coordinates of the whole array, one after another."""
+    if any(isinstance(x, tuple) and x for x in operands):
+        raise NotSparseError(eqn)
+    out_specs = list(eqn.params["out_specs"])
+    row_axes = {}
+    for k in np.flatnonzero(outputs):
+        row_axes[k], *others = out_specs[k] or (None,)
+        if any(others):
+            raise NotSparseError(eqn)
+        out_specs[k] = jax.P(row_axes[k])
+
+    def on_device(*operands: Any) -> list[Any]:
+        results = evaluate(eqn.params["jaxpr"], operands, outputs)
+        for k, axes in row_axes.items():
+            if axes:
+                shape = open_jaxpr(eqn.params["jaxpr"])[0].outvars[k].aval.shape
+                first_row = lax.axis_index(axes) * shape[0]
+                terms = [as_rows(term, shape) for term in results[k]]
+                results[k] = tuple(
+                    vary_together(Term(t.coordinates + first_row, t.values)) for t in terms
+                )
+        return results
+
+    results = jax.shard_map(
+        on_device,
+        mesh=eqn.params["mesh"],
+        in_specs=tuple(eqn.params["in_specs"]),
+        out_specs=out_specs,
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )(*operands)
+    return [replicate(x) if flag else x for x, flag in zip(results, outputs, strict=True)]

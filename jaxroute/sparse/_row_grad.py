@@ -1,0 +1,194 @@
+"""The gradient of a table as ids and rows, and arithmetic on trees that hold it."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl
+
+from jaxroute._core.arrays import PyTree, accumulator_dtype, keep_rows
+from jaxroute._core.ids import NOWHERE
+from jaxroute._core.rows import add_rows, set_rows
+from jaxroute._core.sharding import replicate
+from jaxroute.sparse._distinct import number_distinct
+from jaxroute.sparse._in_place import write_rows
+
+
+def _not_random(*_: Any) -> NoReturn:
+    raise TypeError("RowGrad: its ids are not random keys.")
+
+
+# Ids travel in a key dtype: it crosses jit, but has no arithmetic, so generic tree code can't take
+# ids for numbers. JAX's error then shows this tag.
+_ID_DTYPE = define_prng_impl(
+    key_shape=(1,),
+    seed=_not_random,
+    split=_not_random,
+    random_bits=_not_random,
+    fold_in=_not_random,
+    name="jaxroute_row_ids",
+    tag="RowGrad ids: use jaxroute.sparse.add or global_norm, and put optax steps inside lazy",
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RowGrad:
+    """The touched rows of a table's gradient, or of its update.
+
+    It can be added to another RowGrad or to an array of the table's shape, and scaled by a scalar.
+    Any other arithmetic, and `jax.tree.map` of arithmetic, raises.
+
+    Attributes:
+      rows: One summed row for each of `ids`, and zeros in the spare slots.
+      shape: The table's shape.
+    """
+
+    _sealed_ids: jax.Array
+    rows: jax.Array
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    _slots: int = dataclasses.field(metadata={"static": True})
+
+    # Makes NumPy leave `array + row_grad` to `__radd__`.
+    __array_ufunc__ = None
+
+    @property
+    def ids(self) -> jax.Array:
+        """The distinct touched ids, in no set order, then -1 in the spare slots."""
+        if self._sealed_ids.shape != (self._slots,):
+            raise ValueError(
+                "RowGrad: this one was stacked or concatenated from several, by vmap, scan or "
+                "shard_map. Differentiate the combined loss, or use jaxroute.sparse.add."
+            )
+        # Stored plus one, so that `zeros_like` of a RowGrad touches no row.
+        return jax.random.key_data(self._sealed_ids)[:, 0].astype(jnp.int32) - 1
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the rows."""
+        return self.rows.dtype
+
+    def todense(self) -> jax.Array:
+        """The array that this stands for, as large as the table."""
+        return self + jnp.zeros(self.shape, self.dtype)
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, int) and other == 0:
+            return self
+        if getattr(other, "shape", None) != self.shape:
+            raise ValueError(
+                f"RowGrad: can't add one of shape {self.shape} and a value of shape "
+                f"{np.shape(other)}. Add a RowGrad or an array of the same shape."
+            )
+        if isinstance(other, RowGrad):
+            lookups = [(self.ids, self.rows), (other.ids, other.rows)]
+            return from_lookups(lookups, self.shape, jnp.result_type(self.dtype, other.dtype))
+        table = jnp.asarray(other)
+        return write_rows(table, self.ids, self.rows.astype(table.dtype), add=True)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Any) -> "RowGrad":
+        return self._scaled(operator.mul, factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "RowGrad":
+        return self._scaled(operator.truediv, divisor)
+
+    def __neg__(self) -> "RowGrad":
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def _scaled(self, scale: Any, scalar: Any) -> "RowGrad":
+        if np.shape(scalar) != ():
+            raise TypeError(
+                f"RowGrad: only a scalar can scale it, got shape {np.shape(scalar)}. "
+                "Use .todense() for anything else."
+            )
+        return with_rows(self, scale(self.rows, scalar))
+
+    def __repr__(self) -> str:
+        return f"RowGrad(shape={self.shape}, slots={self._slots})"
+
+
+def is_row_grad(x: Any) -> bool:
+    """For `is_leaf`."""
+    return isinstance(x, RowGrad)
+
+
+def _seal(ids: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data((ids + 1).astype(jnp.uint32)[:, None], impl=_ID_DTYPE)
+
+
+def with_ids(grad: RowGrad, ids: jax.Array) -> RowGrad:
+    """The same rows with other ids."""
+    return dataclasses.replace(grad, _sealed_ids=_seal(ids))
+
+
+def with_rows(grad: RowGrad, rows: jax.Array) -> RowGrad:
+    """The same ids with other rows."""
+    return dataclasses.replace(grad, rows=keep_rows(grad.ids != NOWHERE, rows))
+
+
+@partial(jax.jit, static_argnames=("shape", "dtype"))
+def from_lookups(
+    lookups: Sequence[tuple[jax.Array, jax.Array]], shape: tuple[int, ...], dtype: np.dtype
+) -> RowGrad:
+    """Sums `(ids, rows)` pairs by id. Every id but NOWHERE counts as touched."""
+    lookups = replicate([pair for pair in lookups if len(pair[0])])
+    ids = jnp.concatenate([ids for ids, _ in lookups] or [jnp.array([NOWHERE], jnp.int32)])
+    # XLA:CPU turns a scatter of one row into an update that copies the table.
+    slots = max(min(len(ids), shape[0]), 2)
+    numbers = number_distinct(ids)
+    distinct = set_rows(jnp.full(slots, NOWHERE, jnp.int32), numbers, ids)
+
+    wide = accumulator_dtype(np.dtype(dtype), *(rows.dtype for _, rows in lookups))
+    total, start = jnp.zeros((slots, *shape[1:]), wide), 0
+    for _, rows in lookups:
+        total = add_rows(total, numbers[start : start + len(rows)], rows.astype(wide))
+        start += len(rows)
+    return RowGrad(_seal(distinct), total.astype(dtype), shape, slots)
+
+
+def add(grads: PyTree, more_grads: PyTree) -> PyTree:
+    """Adds two trees of gradients, which may hold RowGrads.
+
+    A sum has the slots of both terms, so it can't be the carry of a `lax.scan`.
+
+    Example:
+      >>> grad_of = grad(lambda params, ids: params["embedding"][ids].sum())
+      >>> params = {"embedding": jnp.ones(3)}
+      >>> total = add(grad_of(params, jnp.array([0])), grad_of(params, jnp.array([0, 2])))
+      >>> total["embedding"].todense().tolist()
+      [2.0, 0.0, 1.0]
+    """
+    return jax.tree.map(operator.add, grads, more_grads, is_leaf=is_row_grad)
+
+
+def global_norm(grads: PyTree) -> jax.Array:
+    """The L2 norm of a whole tree of gradients, which may hold RowGrads, in float32 or wider.
+
+    Example:
+      >>> params = {"embedding": jnp.ones(3)}
+      >>> grads = grad(lambda p: p["embedding"][jnp.array([1, 1])].sum())(params)
+      >>> global_norm(grads).item()
+      2.0
+    """
+    leaves = [
+        keep_rows(leaf.ids != NOWHERE, leaf.rows) if is_row_grad(leaf) else jnp.asarray(leaf)
+        for leaf in jax.tree.leaves(grads, is_leaf=is_row_grad)
+    ]
+    wide = np.finfo(accumulator_dtype(*(leaf.dtype for leaf in leaves))).dtype
+    squares = (jnp.square(abs(leaf).astype(wide)).sum() for leaf in leaves)
+    return jnp.sqrt(sum(squares, jnp.zeros((), wide)))

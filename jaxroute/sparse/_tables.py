@@ -1,0 +1,60 @@
+"""Which parameters are tables."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import jax
+from jax.tree_util import GetAttrKey, keystr
+
+from jaxroute._core.arrays import PyTree
+
+Path: TypeAlias = tuple[Any, ...]
+Tables: TypeAlias = str | Iterable[str] | Callable[[Path, Any], bool]
+
+
+def unboxed(path: Path) -> Path:
+    """A parameter's path without the last step into a Flax Variable or Partitioned box."""
+    return path[:-1] if path[-1:] == (GetAttrKey("value"),) else path
+
+
+def name_of(path: Path) -> str:
+    """A parameter's path, for messages."""
+    return keystr(unboxed(path), simple=True, separator="/") or "the parameter"
+
+
+def check_tables(op: str, tables: Any) -> Tables:
+    """Returns a predicate or a tuple of names."""
+    if callable(tables):
+        return tables
+    names = (
+        tuple(tables) if isinstance(tables, Iterable) and not isinstance(tables, str) else (tables,)
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"{op}: tables must be a name, several names or a function of (path, leaf), "
+            f"got {tables!r}."
+        )
+    return names
+
+
+def find_tables(op: str, tables: Tables, params: PyTree) -> list[bool]:
+    """Says for each leaf whether it is a table. A name that matches nothing is refused."""
+    leaves = [(unboxed(path), leaf) for path, leaf in jax.tree.leaves_with_path(params)]
+    own_names = [keystr(path[-1:], simple=True) for path, _ in leaves]
+    if callable(tables):
+        found = [bool(tables(path, leaf)) for path, leaf in leaves]
+        missing = []
+    else:
+        found = [name in tables for name in own_names]
+        missing = [name for name in tables if name not in own_names]
+    if missing or not any(found):
+        raise ValueError(
+            f"{op}: tables={missing[0] if missing else tables!r} matches no parameter. Pass a "
+            f"parameter's own name, one of {sorted(set(own_names))}, or a function of (path, leaf)."
+        )
+    for (path, leaf), is_table in zip(leaves, found, strict=True):
+        if is_table and not getattr(leaf, "shape", ()):
+            raise ValueError(
+                f"{op}: {name_of(path)} is a scalar, not a table. Leave it out of tables."
+            )
+    return found
