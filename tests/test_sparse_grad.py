@@ -91,7 +91,7 @@ def test_random_programs(lookup, wrappers, seed):
     check_program(lookup, wrappers, seed)
 
 
-@pytest.mark.parametrize("number", [_distinct._by_hashing, _distinct._by_sorting])
+@pytest.mark.parametrize("number", [_distinct._number_by_hashing, _distinct._number_by_sorting])
 @pytest.mark.parametrize("stride", [1, 2**12, 2**20])
 def test_numbering_of_distinct_ids(number, stride):
     ids = np.random.default_rng(0).integers(0, 1500, 3000) * stride

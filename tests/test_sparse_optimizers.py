@@ -272,3 +272,50 @@ def test_temporaries_do_not_grow_with_the_table(name, loss_name, count, dtype):
         return temporary_bytes(step, *args, donate_argnums=(0, 1))
 
     assert used(10**4) == used(10**7)
+
+
+def factorization_loss(params, ids):
+    users = embed_id(ids, params["users"]["embedding"], ignore_label=-1)
+    items = jnp.take(params["items"]["embedding"], ids // 2, axis=0)
+    scores = (users * items * params["w"]).sum(-1) + params["bias"]["embedding"][ids % 5]
+    return jnp.sin(scores).mean()
+
+
+def factorization(array, rows):
+    shapes = {"users": (rows, 128), "items": (rows, 128), "bias": (5,)}
+    return {name: {"embedding": array(*shape)} for name, shape in shapes.items()} | {
+        "w": array(128)
+    }
+
+
+@pytest.mark.parametrize("name", ["adamw", "clipping"])
+def test_large_batches_take_the_chunked_path_to_the_same_result(name):
+    rng, tx = np.random.default_rng(0), ROW_WISE[name]
+    params = factorization(lambda *shape: jnp.asarray(normal(rng, *shape)) / 4, 9000)
+    ids = np.r_[-1, rng.integers(0, 6000, 8200)]
+    # Without a start for the moments, Adam would blow rounding up where a gradient is near zero.
+    state = jax.tree.map(lambda x: x + 0.1 if x.ndim else x, tx.init(params))
+    new = jax.jit(stepper(sparse.lazy(tx), factorization_loss))(params, state, ids)
+    dense = jax.jit(stepper(tx, factorization_loss, jax.grad))(params, state, ids)
+    touched = {"users": np.isin(np.arange(9000), ids), "items": np.isin(np.arange(9000), ids // 2)}
+    for (path, got), wanted, before in zip(
+        jax.tree.leaves_with_path(new),
+        jax.tree.leaves(dense),
+        jax.tree.leaves((params, state)),
+        strict=True,
+    ):
+        if got.ndim == 2:
+            wanted = np.where(touched[path[-2].key][:, None], wanted, before)
+        assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("count", [64, 8192])
+def test_tables_that_read_each_other_are_not_copied(count):
+    tx = sparse.lazy(ROW_WISE["adamw"])
+
+    def used(rows):
+        params = factorization(lambda *shape: spec(shape), rows)
+        args = params, jax.eval_shape(tx.init, params), spec((count,), jnp.int32)
+        return temporary_bytes(stepper(tx, factorization_loss), *args, donate_argnums=(0, 1))
+
+    assert used(10**4) == used(10**6)

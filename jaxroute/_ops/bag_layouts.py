@@ -60,7 +60,12 @@ class Lookup:
             rows *= per_row(members.weights, rows).astype(self.dtype)
         if members.counts is None:
             return rows
-        return jnp.where(per_row(members.counts, rows), rows, self.reduction.identity(self.dtype))
+        counts = per_row(members.counts, rows)
+        if self.reduction is SUM and self.dtype == np.float32:
+            # Clearing the bits selects too, and XLA:CPU doesn't turn it into branches.
+            bits = lax.bitcast_convert_type(rows, jnp.int32) & -counts.astype(jnp.int32)
+            return lax.bitcast_convert_type(bits, jnp.float32)
+        return jnp.where(counts, rows, self.reduction.identity(self.dtype))
 
 
 @jax.tree_util.register_dataclass

@@ -162,7 +162,8 @@ def _embed_bag(
     out = with_rule(forward, backward, (layout, route), (table, weights))
 
     sizes = layout.reduce(SUM, route.selected.astype(jnp.int32))
-    filled = sizes > 0
+    # An empty sum is zero already.
+    filled = True if mode == "sum" else sizes > 0
     if mode in ("mean", "sqrtn"):
         if weights is not None:
             sizes = layout.reduce(SUM, weights if mode == "mean" else weights**2)
@@ -193,7 +194,9 @@ def _forward(
         return layout.reduce_in_passes(Lookup(table, dtype, reduction), members)
 
     def reduce(*operands: Any) -> jax.Array:
-        if target.size == 0 or (isinstance(layout, Runs) and len(layout.starts) == 0):
+        is_empty = target.size == 0 or (isinstance(layout, Runs) and len(layout.starts) == 0)
+        # JAX 0.10 would widen a whole bfloat16 table to read it in a loop.
+        if is_empty or (table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11)):
             return at_once(*operands)
         # Accelerators fuse the gather into the reduction on their own.
         return lax.platform_dependent(*operands, cpu=in_passes, default=at_once)

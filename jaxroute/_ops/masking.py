@@ -1,7 +1,6 @@
 """Masking of timesteps that hold nothing but a given value."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxroute._core.arrays import ArrayInput, as_array, keep_rows
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.options import cast_scalar, check_scalar, normalize_axis, static_int
-from jaxroute._core.platforms import on_one_cpu
+from jaxroute._core.platforms import any_along
 
 Axis = int | Sequence[int] | None
 
@@ -84,22 +83,11 @@ def _check(op: str, x: Any, mask_value: Any, axis: Axis) -> tuple[jax.Array, _Pa
 def _compute_mask(x: jax.Array, padding: _Padding) -> jax.Array:
     x, padding = lax.stop_gradient((x, padding))
     if padding.value is None:
-        return _any(x != jnp.zeros((), x.dtype), padding.axes)
+        return any_along(x != jnp.zeros((), x.dtype), padding.axes)
     value, changed = cast_scalar(padding.value, x.dtype)
     both_nan = (x != x) & (value != value)
     # A traced value can't be refused, but one that the cast changed must match nothing.
-    return _any(((x != value) & ~both_nan) | changed, padding.axes)
-
-
-def _any(flags: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    def folded(flags: jax.Array) -> jax.Array:
-        # XLA:CPU vectorizes an element-wise `or` much better than a reduction of booleans.
-        return functools.reduce(jnp.logical_or, jnp.split(flags, 8, axis=-1)).any(axes)
-
-    width = flags.shape[-1] if flags.ndim - 1 in axes else None
-    if isinstance(width, int) and width >= 64 and width % 8 == 0:
-        return on_one_cpu(folded, lambda flags: flags.any(axes), flags)
-    return flags.any(axes)
+    return any_along(((x != value) & ~both_nan) | changed, padding.axes)
 
 
 @jax.jit

@@ -1,20 +1,21 @@
 """Gradients in which tables get a RowGrad."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 
-from jaxroute._core.arrays import PyTree
+from jaxroute._core.arrays import PyTree, keep_rows
 from jaxroute._core.ids import NOWHERE
+from jaxroute._core.platforms import any_along
 from jaxroute.sparse._in_place import computed_before
 from jaxroute.sparse._interpreter import evaluate
 from jaxroute.sparse._row_grad import RowGrad, from_lookups, with_ids
 from jaxroute.sparse._tables import Path, Tables, check_tables, find_tables, name_of
-from jaxroute.sparse._terms import NotSparseError, Sum, Term, as_rows
+from jaxroute.sparse._terms import NotSparseError, Term, as_rows
 
 
 def value_and_grad(
@@ -85,9 +86,12 @@ def with_row_grads(
         found["value"] = jax.tree.flatten(value)
         found["grads"] = jax.tree.flatten_with_path(grads)
         found["is_table"] = which_tables(grads)
-        # Auxiliary output may hold strings and the like, which go around the jaxpr.
-        traced = [x for x in found["value"][0] if isinstance(x, jax.core.Tracer)]
-        return [*jax.tree.leaves(grads), *traced]
+        found["inputs"] = {id(x): x for x in jax.tree.leaves(argument)}
+        return [*jax.tree.leaves(grads), *filter(is_computed, found["value"][0])]
+
+    def is_computed(x: Any) -> bool:
+        # Auxiliary output may hold strings, or the tables themselves. These go around the jaxpr.
+        return isinstance(x, jax.core.Tracer) and id(x) not in found["inputs"]
 
     jaxpr = jax.make_jaxpr(flat_fun)(argument)
     (value, value_tree), (grads, grads_tree) = found["value"], found["grads"]
@@ -110,22 +114,29 @@ def with_row_grads(
                 raise _refusal(op, grads[k][0], error) from None
         raise
     for k in tables:
-        whole = (Term(jnp.zeros((1, 1), jnp.int32), results[k]),)
-        results[k] = _as_row_grad(results[k] if k in by_terms else whole, types[k])
-    ids, results = computed_before([results[k].ids for k in tables], results)
+        terms = results[k] if k in by_terms else [Term(jnp.zeros((1, 1), jnp.int32), results[k])]
+        results[k] = _as_row_grad(terms, types[k], results[len(grads) :][:1])
+    # Any output may read any table. A RowGrad's ids stand for its rows, which they come from.
+    row_grads = {k: results[k] for k in tables}
+    results = [x.ids if k in row_grads else x for k, x in enumerate(results)]
+    ids, results = computed_before([results[k] for k in tables], results)
     for k, each in zip(tables, ids, strict=True):
-        results[k] = with_ids(results[k], each)
-    traced = iter(results[len(grads) :])
-    value = [next(traced) if isinstance(x, jax.core.Tracer) else x for x in value]
+        results[k] = with_ids(row_grads[k], each)
+    computed, inputs = iter(results[len(grads) :]), jax.tree.leaves(argument)
+    passed = dict(zip(found["inputs"], inputs, strict=True))
+    value = [next(computed) if is_computed(x) else passed.get(id(x), x) for x in value]
     return value_tree.unflatten(value), grads_tree.unflatten(results[: len(grads)])
 
 
-def _as_row_grad(terms: Sum, like: Any) -> RowGrad:
+def _as_row_grad(terms: Sequence[Term], like: Any, loss: list[jax.Array]) -> RowGrad:
     lookups = []
     for term in terms:
         coordinates, rows = as_rows(term, like.shape)
-        touched = (rows != 0).any(tuple(range(1, rows.ndim)))
-        lookups.append((jnp.where(touched, coordinates[:, 0], NOWHERE), rows))
+        # Made after the loss, the rows can take over its buffers.
+        (ids,), _ = computed_before([coordinates[:, 0]], loss)
+        rows = keep_rows(ids != NOWHERE, rows)
+        touched = any_along(rows != 0, tuple(range(1, rows.ndim)))
+        lookups.append((jnp.where(touched, ids, NOWHERE), rows))
     return from_lookups(lookups, like.shape, like.dtype)
 
 

@@ -1,13 +1,12 @@
 """What it takes for XLA to update a donated table in place, instead of copying it."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxroute._core.arrays import PyTree, is_inexact
+from jaxroute._core.arrays import PyTree
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.rows import add_rows, set_rows, take_rows
@@ -23,11 +22,14 @@ def computed_before(ids: list[jax.Array], results: PyTree) -> tuple[list[jax.Arr
     """
     ids, results = lax.optimization_barrier((ids, results))
     firsts = [
-        partitioned(lambda x: x[(0,) * x.ndim], (), leaf)
+        partitioned(lambda x: x[(0,) * x.ndim], (), leaf).real.astype(jnp.float32)
         for leaf in jax.tree.leaves(results)
-        if is_inexact(leaf) and leaf.size and varying_axes(leaf) <= varying_axes(ids)
+        if jnp.issubdtype(leaf.dtype, jnp.number)
+        and leaf.size
+        and varying_axes(leaf) <= varying_axes(ids)
     ]
-    never = functools.reduce(jnp.logical_or, [(x != x) & (x == x) for x in firsts], False)
+    # A reduction is computed once. XLA would repeat anything cheaper wherever the ids are used.
+    never = jnp.stack([False, False, *((x != x) & (x == x) for x in firsts)]).any()
     return [jnp.where(never, NOWHERE, each) for each in ids], results
 
 

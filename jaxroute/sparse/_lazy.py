@@ -1,5 +1,7 @@
 """Running an optax transformation on the touched rows alone."""
 
+import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 import optax.contrib
-from jax.extend.core import jaxpr_as_fun
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._core.rows import take_rows
-from jaxroute._core.sharding import replicate
-from jaxroute.sparse._in_place import write_rows
-from jaxroute.sparse._row_grad import RowGrad, is_row_grad, with_rows
+from jaxroute.sparse._row_grad import RowGrad, is_row_grad
 from jaxroute.sparse._row_wise import NotRowWiseError, check_row_wise
+from jaxroute.sparse._update_rows import update_rows
 
 # These hold gradients back for a later step, which would touch other rows.
 DEFERRING_STATES = (optax.MultiStepsState, optax.ApplyEvery, optax.contrib.SAMState)
@@ -116,48 +115,35 @@ def _update_touched_rows(
     state_leaves, state_tree = jax.tree.flatten(state)
     param_leaves = [] if params is None else grads_tree.flatten_up_to(params)
     tables = [leaf if is_row_grad(leaf) else None for leaf in grad_leaves]
-    state_owners = _owners_of_state(tx.init, grads, state)
-    owners = [*tables, *state_owners, *tables[: len(param_leaves)]]
+    owners = [*tables, *_owners_of_state(tx.init, grads, state), *tables[: len(param_leaves)]]
+    leaves = [*(g.rows if is_row_grad(g) else g for g in grad_leaves), *state_leaves, *param_leaves]
+    result_trees = []
 
-    def read(leaf: Any, owner: RowGrad | None) -> Any:
-        if owner is None:
-            return leaf
-        return leaf.rows if is_row_grad(leaf) else replicate(take_rows(leaf, owner.ids))
-
-    def flat_update(*leaves: Any) -> Any:
+    @jax.jit
+    def update(leaves: list[Any]) -> list[Any]:
         rest = iter(leaves)
-        arguments = [
-            tree.unflatten([next(rest) for _ in range(tree.num_leaves)])
-            for tree in (grads_tree, state_tree, *[grads_tree][: params is not None])
-        ]
-        return tx.update(*arguments, **extra_args)
+        trees = [grads_tree, state_tree] + ([] if params is None else [grads_tree])
+        arguments = [tree.unflatten(itertools.islice(rest, tree.num_leaves)) for tree in trees]
+        results, tree = jax.tree.flatten(tx.update(*arguments, **extra_args))
+        result_trees.append(tree)
+        return results
 
-    touched = list(map(read, [*grad_leaves, *state_leaves, *param_leaves], owners))
+    def traced(rows_of: Callable[[RowGrad], int]) -> Any:
+        pairs = zip(leaves, owners, strict=True)
+        return jax.make_jaxpr(update)([_resized(x, rows_of(o)) if o else x for x, o in pairs])
+
     # The check tells row axes by their length, so the two traces must differ in it.
-    whole = [
-        leaf if owner is None else _resized(leaf, max(owner.shape[0], len(leaf) + 1))
-        for leaf, owner in zip(touched, owners, strict=True)
-    ]
-    fills = [0.0 if k < len(tables) and owner else None for k, owner in enumerate(owners)]
-    whole_jaxpr = jax.make_jaxpr(flat_update)(*whole)
+    whole = traced(lambda table: max(table.shape[0], len(table.rows) + 1))
     try:
-        jaxpr, shapes = jax.make_jaxpr(flat_update, return_shape=True)(*touched)
+        touched = traced(lambda table: len(table.rows))
     except (TypeError, ValueError) as error:
-        raise NotRowWiseError(
-            f"it runs on whole tables, but fails on some rows ({error})"
-        ) from None
-    check_row_wise(whole_jaxpr, jaxpr, fills)
+        raise NotRowWiseError(f"it runs on whole tables, but not on some rows ({error})") from None
+    fills = [0.0 if k < len(tables) and owner else None for k, owner in enumerate(owners)]
+    rows_meet = check_row_wise(whole, touched, fills)
 
-    updates, new_state = jax.tree.structure(shapes).unflatten(jaxpr_as_fun(jaxpr)(*touched))
-    updates = jax.tree.map(
-        lambda grad, rows: with_rows(grad, rows) if is_row_grad(grad) else rows,
-        grads,
-        updates,
-        is_leaf=is_row_grad,
-    )
-    new_leaves, new_tree = jax.tree.flatten(new_state)
-    new_leaves = [
-        new if owner is None else write_rows(old, owner.ids, new.astype(old.dtype))
-        for old, new, owner in zip(state_leaves, new_leaves, state_owners, strict=True)
-    ]
-    return updates, new_tree.unflatten(new_leaves)
+    ids = [owner and owner.ids for owner in owners]
+    results = update_rows(update, leaves, ids, len(tables), len(state_leaves), rows_meet)
+    for k, table in enumerate(tables):
+        if table:
+            results[k] = dataclasses.replace(table, rows=results[k])
+    return result_trees[0].unflatten(results)

@@ -13,9 +13,9 @@ from jax.extend.random import define_prng_impl
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, keep_rows
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.rows import add_rows, set_rows
 from jaxroute._core.sharding import replicate
-from jaxroute.sparse._distinct import number_distinct
+from jaxroute.sparse._chunks import whole_chunks
+from jaxroute.sparse._distinct import sum_duplicates
 from jaxroute.sparse._in_place import write_rows
 
 
@@ -116,7 +116,9 @@ class RowGrad:
                 f"RowGrad: only a scalar can scale it, got shape {np.shape(scalar)}. "
                 "Use .todense() for anything else."
             )
-        return with_rows(self, scale(self.rows, scalar))
+        return dataclasses.replace(
+            self, rows=keep_rows(self.ids != NOWHERE, scale(self.rows, scalar))
+        )
 
     def __repr__(self) -> str:
         return f"RowGrad(shape={self.shape}, slots={self._slots})"
@@ -136,29 +138,23 @@ def with_ids(grad: RowGrad, ids: jax.Array) -> RowGrad:
     return dataclasses.replace(grad, _sealed_ids=_seal(ids))
 
 
-def with_rows(grad: RowGrad, rows: jax.Array) -> RowGrad:
-    """The same ids with other rows."""
-    return dataclasses.replace(grad, rows=keep_rows(grad.ids != NOWHERE, rows))
-
-
 @partial(jax.jit, static_argnames=("shape", "dtype"))
 def from_lookups(
     lookups: Sequence[tuple[jax.Array, jax.Array]], shape: tuple[int, ...], dtype: np.dtype
 ) -> RowGrad:
     """Sums `(ids, rows)` pairs by id. Every id but NOWHERE counts as touched."""
-    lookups = replicate([pair for pair in lookups if len(pair[0])])
-    ids = jnp.concatenate([ids for ids, _ in lookups] or [jnp.array([NOWHERE], jnp.int32)])
-    # XLA:CPU turns a scatter of one row into an update that copies the table.
-    slots = max(min(len(ids), shape[0]), 2)
-    numbers = number_distinct(ids)
-    distinct = set_rows(jnp.full(slots, NOWHERE, jnp.int32), numbers, ids)
-
     wide = accumulator_dtype(np.dtype(dtype), *(rows.dtype for _, rows in lookups))
-    total, start = jnp.zeros((slots, *shape[1:]), wide), 0
-    for _, rows in lookups:
-        total = add_rows(total, numbers[start : start + len(rows)], rows.astype(wide))
-        start += len(rows)
-    return RowGrad(_seal(distinct), total.astype(dtype), shape, slots)
+    # Lookups of nothing pad the count. XLA:CPU would copy a table to scatter a single row into it.
+    count = sum(len(ids) for ids, _ in lookups)
+    spare = whole_chunks(max(count, 2)) - count
+    padding = jnp.full(spare, NOWHERE, jnp.int32), jnp.zeros((spare, *shape[1:]), wide)
+    all_ids, all_rows = zip(*replicate([*lookups, padding]), strict=True)
+    ids, rows = sum_duplicates(
+        jnp.concatenate(all_ids),
+        jnp.concatenate([rows.astype(wide) for rows in all_rows]),
+        slots=min(count + spare, whole_chunks(max(shape[0], 2))),
+    )
+    return RowGrad(_seal(ids), rows.astype(dtype), shape, len(ids))
 
 
 def add(grads: PyTree, more_grads: PyTree) -> PyTree:

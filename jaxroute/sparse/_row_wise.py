@@ -75,8 +75,17 @@ CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "
 DEPENDS_ON_SIZE = "it depends on the number of rows, as a mean over a table or a rule by size does"
 
 
-def check_row_wise(whole: Any, touched: Any, fills: Sequence[Fill]) -> list[Fill]:
-    """Takes the fills of the jaxprs' inputs and returns those of their outputs, or raises."""
+def check_row_wise(whole: Any, touched: Any, fills: Sequence[Fill]) -> bool:
+    """Raises, or says whether the touched rows must be seen together, as by a norm."""
+    meetings: list[JaxprEqn] = []
+    _check_jaxpr(whole, touched, fills, meetings)
+    return bool(meetings)
+
+
+def _check_jaxpr(
+    whole: Any, touched: Any, fills: Sequence[Fill], meetings: list[JaxprEqn]
+) -> list[Fill]:
+    """Takes the fills of the jaxprs' inputs and returns those of their outputs."""
     (whole, constants), (touched, other_constants) = open_jaxpr(whole), open_jaxpr(touched)
     if len(whole.eqns) != len(touched.eqns) or len(constants) != len(other_constants):
         raise NotRowWiseError(DEPENDS_ON_SIZE)
@@ -95,7 +104,7 @@ def check_row_wise(whole: Any, touched: Any, fills: Sequence[Fill]) -> list[Fill
         if eqn.primitive is not twin.primitive or len(eqn.invars) != len(twin.invars):
             raise NotRowWiseError(DEPENDS_ON_SIZE)
         operands = list(map(fill_of, eqn.invars, twin.invars))
-        known.update(zip(eqn.outvars, _check_equation(eqn, twin, operands), strict=True))
+        known.update(zip(eqn.outvars, _check_equation(eqn, twin, operands, meetings), strict=True))
     return list(map(fill_of, whole.outvars, touched.outvars))
 
 
@@ -105,13 +114,15 @@ def _row_axes(var: Any, twin: Any) -> list[int]:
     return [axis for axis, size in enumerate(var.aval.shape) if size != twin.aval.shape[axis]]
 
 
-def _check_equation(eqn: JaxprEqn, twin: JaxprEqn, fills: list[Fill]) -> list[Fill]:
+def _check_equation(
+    eqn: JaxprEqn, twin: JaxprEqn, fills: list[Fill], meetings: list[JaxprEqn]
+) -> list[Fill]:
     name = eqn.primitive.name
     if name in CALLS:
         key = next(key for key in ("branches", "jaxpr", "call_jaxpr") if key in eqn.params)
         bodies = [e.params[key] if name == "cond" else [e.params[key]] for e in (eqn, twin)]
         inputs = fills[1:] if name == "cond" else fills
-        results = [check_row_wise(*pair, inputs) for pair in zip(*bodies, strict=True)]
+        results = [_check_jaxpr(*pair, inputs, meetings) for pair in zip(*bodies, strict=True)]
         return [_common(each) for each in zip(*results, strict=True)]
 
     row_axes = list(map(_row_axes, eqn.invars, twin.invars))
@@ -122,7 +133,11 @@ def _check_equation(eqn: JaxprEqn, twin: JaxprEqn, fills: list[Fill]) -> list[Fi
             return [fills[0] if neutral and has_rows else None]
         if not neutral:
             raise NotRowWiseError(f"its `{name}` over a table would count the untouched rows")
+        meetings.append(eqn)
         return [None]
+    if has_rows and name == "random_bits":
+        # Drawn chunk by chunk, noise would repeat.
+        meetings.append(eqn)
     if has_rows and name not in ELEMENT_WISE:
         raise NotRowWiseError(f"it applies `{name}` to a whole table")
     if (
