@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import lax
 
-CHUNK_BYTES = 2**20
+CHUNK_BYTES = 2**19
 MOST_CHUNKS = 64
 
 
