@@ -111,3 +111,12 @@ def per_row(values: jax.Array, rows: Any) -> jax.Array:
 def keep_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
     """Zeroes the other rows by selection, since a product with the mask would keep their NaNs."""
     return jnp.where(per_row(keep, rows), rows, jnp.zeros((), rows.dtype))
+
+
+def select_rows(keep: jax.Array, rows: PyTree, others: PyTree) -> PyTree:
+    """Takes the kept rows from one tree and the rest from another, which may be a single row."""
+
+    def select(x: jax.Array, other: jax.Array) -> jax.Array:
+        return jnp.where(per_row(keep, x), x, jnp.expand_dims(other, range(x.ndim - other.ndim)))
+
+    return jax.tree.map(select, rows, others)

@@ -11,6 +11,11 @@ from jax import lax
 from jaxroute._core.sharding import may_be_split
 
 
+def on_cpu(tactic: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
+    """Runs `tactic` where the program is compiled for CPUs, whatever the default backend is."""
+    return lax.platform_dependent(*operands, cpu=tactic, default=otherwise)
+
+
 def on_one_cpu(tactic: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
     """Runs `tactic` where the program is compiled for a CPU that holds all the operands.
 
@@ -19,7 +24,7 @@ def on_one_cpu(tactic: Callable[..., Any], otherwise: Callable[..., Any], *opera
     """
     if may_be_split(operands):
         return otherwise(*operands)
-    return lax.platform_dependent(*operands, cpu=tactic, default=otherwise)
+    return on_cpu(tactic, otherwise, *operands)
 
 
 def any_along(flags: jax.Array, axes: tuple[int, ...]) -> jax.Array:

@@ -14,6 +14,7 @@ from jaxroute._core.arrays import ArrayInput, accumulator_dtype, as_array, keep_
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import NOWHERE, Ids, Route, as_integers, blank_rows, check_ids, on_host
 from jaxroute._core.options import row_dtype
+from jaxroute._core.platforms import on_cpu
 from jaxroute._core.rows import sum_rows_into, take_rows
 from jaxroute._core.sharding import axes_of, partitioned, replicate
 from jaxroute._ops.bag_layouts import MAX, SUM, Lookup, Members, Padded, Reduction, Runs
@@ -199,7 +200,7 @@ def _forward(
         if is_empty or (table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11)):
             return at_once(*operands)
         # Accelerators fuse the gather into the reduction on their own.
-        return lax.platform_dependent(*operands, cpu=in_passes, default=at_once)
+        return on_cpu(in_passes, at_once, *operands)
 
     bag_axes = axes_of(target)[:-1] if isinstance(layout, Padded) else ((),)
     return partitioned(reduce, bag_axes + axes_of(table)[1:], layout, table, members)

@@ -27,16 +27,16 @@ def sum_duplicates(ids: jax.Array, rows: jax.Array, slots: int) -> tuple[jax.Arr
     def into_zeros(numbers: jax.Array, rows: jax.Array) -> jax.Array:
         return add_rows(jnp.zeros((slots, *rows.shape[1:]), rows.dtype), numbers, rows)
 
-    def on_cpu(ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def by_hashing(ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         numbers = _number_by_hashing(ids)
         in_place = slots == len(ids) and chunk_count(rows) > 1
         return distinct(ids, numbers), (_sum_in_place if in_place else into_zeros)(numbers, rows)
 
-    def elsewhere(ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def by_sorting(ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         numbers = _number_by_sorting(ids)
         return distinct(ids, numbers), into_zeros(numbers, rows)
 
-    return on_one_cpu(on_cpu, elsewhere, *vary_together((ids, rows)))
+    return on_one_cpu(by_hashing, by_sorting, *vary_together((ids, rows)))
 
 
 def _sum_in_place(numbers: jax.Array, rows: jax.Array) -> jax.Array:

@@ -1,0 +1,128 @@
+"""Experts and branches: two-layer MLPs, forward and backward."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxroute
+from benchmarks import pytorch
+from benchmarks.harness import Contender, Contest, forward_and_backward, jitted
+from benchmarks.inputs import draw_ids, normal
+
+
+def mlp(params: Any, x: jax.Array) -> jax.Array:
+    return jnp.tanh(x @ params[0]) @ params[1]
+
+
+def ours(ids: jax.Array, data: Any) -> jax.Array:
+    return jaxroute.route(ids, mlp, *data)
+
+
+def run_all(ids: jax.Array, data: Any) -> jax.Array:
+    return jnp.take_along_axis(jax.vmap(mlp, (0, None))(*data), ids[None, :, None], axis=0)[0]
+
+
+def ragged_dot(ids: jax.Array, data: Any) -> jax.Array:
+    (first, second), x = data
+    order, loads = jnp.argsort(ids), jnp.bincount(ids, length=len(first))
+    y = lax.ragged_dot(jnp.tanh(lax.ragged_dot(x[order], first, loads)), second, loads)
+    return jnp.zeros_like(y).at[order].set(y)
+
+
+def one_expert(ids: jax.Array, data: Any) -> jax.Array:
+    return mlp([p[0] for p in data[0]], data[1])
+
+
+def sort_and_loop(batches: list[Any]) -> Contender:
+    import torch
+
+    _, (params, x), cotangent = batches[0]
+    first, second = ([pytorch.tensor(p, grad=True) for p in stacked] for stacked in params)
+    rows, seed = pytorch.tensor(x, grad=True), pytorch.tensor(cotangent)
+    all_ids = [pytorch.tensor(ids) for ids, *_ in batches]
+
+    def step(n: int) -> Any:
+        ids = all_ids[n % len(all_ids)]
+        order = ids.argsort()
+        groups = rows.index_select(0, order).split(ids.bincount(minlength=len(first)).tolist())
+        y = torch.cat(
+            [torch.tanh(g @ a) @ b for g, a, b in zip(groups, first, second, strict=True)]
+        )
+        out = y.index_select(0, order.argsort())
+        return out, torch.autograd.grad(out, [*first, *second, rows], seed)
+
+    def result(out: Any) -> Any:
+        y, (*weights, dx) = out
+        return y, torch.stack(weights[: len(first)]), torch.stack(weights[len(first) :]), dx
+
+    return pytorch.contender(step, result)
+
+
+def draw(count: int, width: int, rows: int, law: str) -> list[Any]:
+    params = (
+        normal(count, width, 2 * width) / width**0.5,
+        normal(count, 2 * width, width) / width**0.5,
+    )
+    x, cotangent = normal(rows, width), normal(rows, width)
+    return [(ids, (params, x), cotangent) for ids in draw_ids(law, count, rows)]
+
+
+def timed(op: Callable[..., Any], batches: list[Any]) -> Any:
+    return jitted(forward_and_backward(op), batches)
+
+
+def experts(count: int, width: int, rows: int, law: str) -> Contest:
+    batches = draw(count, width, rows, law)
+    return Contest(
+        f"route f+b, {count} MLPs {width}-{2 * width}-{width}, {rows:,} {law} rows",
+        {"jaxroute": timed(ours, batches)},
+        {
+            "run all": timed(run_all, batches),
+            "ragged_dot": timed(ragged_dot, batches),
+            "PyTorch": partial(sort_and_loop, batches),
+        },
+        timed(one_expert, batches),
+    )
+
+
+def branches(count: int, width: int, rows: int, law: str) -> Contest:
+    batches = draw(count, width, rows, law)
+    params = list(zip(*batches[0][1][0], strict=True))
+    batches = [(ids, (params, x), cotangent) for ids, (_, x), cotangent in batches]
+
+    def switch_rows(ids: jax.Array, data: Any) -> jax.Array:
+        return jaxroute.switch_rows(ids, [partial(mlp, p) for p in data[0]], data[1])
+
+    def vmap_switch(ids: jax.Array, data: Any) -> jax.Array:
+        return jax.vmap(lambda i, x: lax.switch(i, [partial(mlp, p) for p in data[0]], x))(
+            ids, data[1]
+        )
+
+    def run_all_and_select(ids: jax.Array, data: Any) -> jax.Array:
+        results = [mlp(p, data[1]) for p in data[0]]
+        return lax.select_n(jnp.broadcast_to(ids[:, None], data[1].shape), *results)
+
+    peers = {"run all": timed(run_all_and_select, batches)}
+    # vmap(switch) gives every row a copy of every branch's parameters and of their gradients.
+    if rows * count * width**2 < 2**25:
+        peers["vmap(switch)"] = timed(vmap_switch, batches)
+    return Contest(
+        f"switch_rows f+b, {count} MLPs {width}-{2 * width}-{width}, {rows:,} {law} rows",
+        {"jaxroute": timed(switch_rows, batches)},
+        peers,
+        timed(lambda _, data: mlp(data[0][0], data[1]), batches),
+    )
+
+
+def contests() -> Iterator[Contest]:
+    for law in ("uniform", "zipf"):
+        yield experts(8, 256, 4096, law)
+        yield experts(32, 128, 4096, law)
+        yield branches(8, 256, 4096, law)
+    for size in [(8, 64, 1000), (4, 32, 256), (4, 8, 16)]:
+        yield experts(*size, "uniform")
+        yield branches(*size, "uniform")

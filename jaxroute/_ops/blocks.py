@@ -1,0 +1,108 @@
+"""Grouping rows into blocks that each go to one expert or branch."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxroute._core.arrays import PyTree
+from jaxroute._core.devices import Devices, per_device
+from jaxroute._core.ids import Ids, Route
+from jaxroute._core.regroup import Placement, combine, dispatch
+from jaxroute._core.rows import add_rows, take_rows
+
+# What a turn of the CPU's loop costs, in multiply-adds: a fixed part, and a part for each
+# parameter, which is read twice and whose gradient is added up.
+TURN_COST = 1_000_000
+TURN_COST_PER_PARAMETER = 30
+
+
+class Blocks(NamedTuple):
+    """Slots of shape `[blocks, size]`. An empty block repeats the first block's first row."""
+
+    placement: Placement
+    group: jax.Array
+    occupied: jax.Array
+
+
+def block_size(items: int, groups: int, most: float = math.inf) -> int:
+    """A size near `most` or below, of which a whole number just holds an even load's group."""
+    mean = items / groups
+    load = min(mean + 2 * math.sqrt(mean), items)
+    size = math.ceil(load / max(round(load / most), 1))
+    return size if size < 8 else min(-(-size // 8) * 8, items)
+
+
+@partial(jax.jit, static_argnames=("groups", "size"))
+def group_into_blocks(route: Route, groups: int, size: int) -> Blocks:
+    """Sorts the selected items by target. There are enough blocks for any load."""
+    items = route.target.size
+    count = min((items + min(groups, items) * (size - 1)) // size, items)
+    target = jnp.where(route.selected, route.target, groups).ravel()
+    order = jnp.argsort(target).astype(jnp.int32)
+    loads = add_rows(jnp.zeros(groups + 1, jnp.int32), target, jnp.ones_like(target))[:-1]
+    needed = -(-loads // size)
+    blocks_through, items_through = (jnp.cumsum(x, dtype=jnp.int32) for x in (needed, loads))
+
+    block = jnp.arange(count, dtype=jnp.int32)
+    occupied = block < blocks_through[-1]
+    block = jnp.where(occupied, block, 0)
+    group = jnp.searchsorted(blocks_through[:-1], block, side="right", method="scan_unrolled")
+    first = (block - take_rows(blocks_through - needed, group)) * size
+    rank = first[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
+    real = occupied[:, None] & (rank < take_rows(loads, group)[:, None])
+    start = take_rows(items_through - loads, group)
+    item_of = take_rows(order, start[:, None] + jnp.where(real, rank, 0))
+    return Blocks(Placement.of(item_of, real, route.selected), group, occupied)
+
+
+def loop_over_blocks(
+    run_block: Callable[[jax.Array, jax.Array, PyTree], PyTree],
+    route: Route,
+    rows: PyTree,
+    groups: int,
+    row_cost: int,
+    parameters: int,
+) -> PyTree:
+    """The CPU's tactic: `run_block(group, occupied, rows)` for one block after another."""
+    items, turn_cost = route.target.size, TURN_COST + TURN_COST_PER_PARAMETER * parameters
+    # Larger blocks take fewer turns, but each group's last one is half filler.
+    balanced = math.sqrt(2 * items / groups * turn_cost / row_cost)
+    blocks = group_into_blocks(route, groups, block_size(items, groups, max(balanced, 1)))
+    # By default the backward pass would keep a copy of the parameters for each block.
+    turn = jax.checkpoint(
+        run_block, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
+    )
+    steps = blocks.group, blocks.occupied, dispatch(blocks.placement, rows)
+    return combine(blocks.placement, lax.map(lambda step: turn(*step), steps))
+
+
+@partial(jax.jit, static_argnames=("groups", "one_each"))
+def choices_of(ids: Ids, groups: int, one_each: bool) -> Route:
+    """The route as `[..., k]`, where k is 1 if ids has one entry for each row."""
+    return jax.tree.map(lambda part: part[..., None] if one_each else part, ids.route(groups))
+
+
+def run_routed(
+    run: Callable[[Devices, Route, PyTree], PyTree], route: Route, x: PyTree, result: PyTree
+) -> PyTree:
+    """Calls `run` on each device's rows, flattened, and blanks the ignored and the bad.
+
+    `route` is `[..., k]`. `run` gets `[rows, k]` and `[rows, ...]`, and returns `[rows, k, ...]`.
+    """
+    rank = route.target.ndim - 1
+
+    def on_device(devices: Devices, operands: tuple[Route, PyTree]) -> PyTree:
+        shape = operands[0].target.shape
+        count = math.prod(shape[:-1])
+        flat = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[rank:]), operands)
+        out = jax.tree.map(flat[0].blank_unselected, run(devices, *flat))
+        return jax.tree.map(lambda y: y.reshape(*shape, *y.shape[2:]), out)
+
+    if route.target.size == 0:
+        return jax.tree.map(lambda y: jnp.zeros(route.target.shape + y.shape, y.dtype), result)
+    return per_device(on_device, (route, x), rank)

@@ -1,0 +1,107 @@
+"""Running each row through its own branch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxroute._core.arrays import ArrayInput, PyTree, as_tree, check_alike, select_rows
+from jaxroute._core.devices import Devices, switch_or_zeros
+from jaxroute._core.ids import Route, check_ids
+from jaxroute._core.platforms import on_one_cpu
+from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row
+from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed
+
+Branch = Callable[[Any], Any]
+
+# Up to this many multiply-adds, running every branch on every row is cheaper than sorting.
+MOST_UNGROUPED_COST = 20_000_000
+
+
+def switch_rows(
+    ids: ArrayInput, branches: Sequence[Branch], x: PyTree, *, ignore_label: int | None = None
+) -> PyTree:
+    """Runs each row through its own branch only: `out[i] = branches[ids[i]](x[i])`.
+
+    A branch never sees another's rows, so it can't turn them into NaN gradients. Parameters that
+    branches close over get their gradients. A bad id raises `IndexError` if it is concrete; traced,
+    its row is NaN.
+
+    Args:
+      ids: Integers, shaped like the leading axes of `x`.
+      branches: Functions of one row, whose results share structure, shapes and dtypes.
+      x: A pytree of rows.
+      ignore_label: Any integer. Such a row is zero, and nothing is computed from it.
+
+    Example:
+      >>> total = lambda x: switch_rows([0, 1], [lambda v: 2 * v, jnp.log], x).sum()
+      >>> jax.grad(total)(jnp.array([0., 1.])).tolist()
+      [2.0, 1.0]
+    """
+    if not isinstance(branches, Sequence) or not branches or not all(map(callable, branches)):
+        raise TypeError("switch_rows: branches must be a list of one or more functions of one row.")
+    x = as_tree("switch_rows", "x", x)
+    checked = check_ids("switch_rows", ids, len(branches), ignore_label, of="branches")
+    shape = checked.values.shape
+    check_leading_axes("switch_rows", "x", x, shape, "the shape of ids")
+    results, costs = zip(
+        *(describe(branch, one_row(x, len(shape))) for branch in branches), strict=True
+    )
+    check_alike("switch_rows", "the result of branches", results)
+
+    run = partial(_run, [jax.vmap(branch) for branch in branches], sum(costs))
+    out = run_routed(run, choices_of(checked, len(branches), True), x, results[0])
+    return jax.tree.map(lambda y: y.squeeze(len(shape)), out)
+
+
+def _run(
+    branches: list[Branch], total_cost: int, devices: Devices, route: Route, rows: PyTree
+) -> PyTree:
+    count = len(route.target)
+
+    def branch_by_branch(capacities: list[int], route: Route, rows: PyTree) -> PyTree:
+        """Each branch runs once, on the smallest batch that holds its rows, or not at all."""
+        out = None
+        for k, branch in enumerate(branches):
+            own = route.target[:, 0] == k
+            filler = devices.borrow_unless(own.any(), filler_from(rows, jnp.argmax(own)))
+            runs = [partial(_on_own_rows, branch, capacity) for capacity in capacities]
+            if len(runs) > 1:
+                # Otherwise the small batch would pay for the large one's saved activations.
+                runs = [jax.checkpoint(run, prevent_cse=False) for run in runs]
+            size = sum((own.sum() > limit).astype(jnp.int32) for limit in [0, *capacities[:-1]])
+            part = devices.switch(size, runs, own, rows, filler)
+            out = part if out is None else select_rows(own, part, out)
+        return jax.tree.map(lambda y: y[:, None], out)
+
+    def block_by_block(route: Route, rows: PyTree) -> PyTree:
+        def run_block(group: jax.Array, occupied: jax.Array, rows: PyTree) -> PyTree:
+            return switch_or_zeros(jnp.where(occupied, group + 1, 0), branches, rows)
+
+        # Every turn adds up the gradients of all branches, whose cost stands in for their size.
+        row_cost = -(-total_cost // len(branches))
+        return loop_over_blocks(run_block, route, rows, len(branches), row_cost, total_cost // 3)
+
+    if count * total_cost <= MOST_UNGROUPED_COST or len(branches) == 1:
+        return branch_by_branch([count], route, rows)
+    loop_free = partial(branch_by_branch, sorted({-(-3 * count // (2 * len(branches))), count}))
+    return (
+        loop_free(route, rows)
+        if devices.axes
+        else on_one_cpu(block_by_block, loop_free, route, rows)
+    )
+
+
+def _on_own_rows(
+    branch: Branch, capacity: int, own: jax.Array, rows: PyTree, filler: PyTree
+) -> PyTree:
+    if capacity == len(own):
+        return branch(select_rows(own, rows, filler))
+    item_of = jnp.argsort(~own)[:capacity].astype(jnp.int32)
+    real = jnp.arange(capacity) < own.sum()
+    placement = Placement.of(item_of, real, own[:, None])
+    out = branch(select_rows(real, dispatch(placement, rows), filler))
+    return jax.tree.map(lambda y: y[:, 0], combine(placement, out))
