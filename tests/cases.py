@@ -11,6 +11,7 @@ import pytest
 import jaxroute
 from tests import loops
 from tests.helpers import normal
+from tests.tactics import forced
 
 BATCH = 8
 
@@ -107,6 +108,46 @@ CASES = {
             ids.ravel(), table, mode="max", offsets=jnp.arange(len(ids)) * 3, ignore_label=-1
         ),
         lambda ids, _, table: loops.embed_bag(ids, table, "max", None, -1),
+        core=False,
+    ),
+    "route": Case(
+        lambda r: (
+            ids_below(r, 4, BATCH, 2),
+            (normal(r, BATCH, 2), normal(r, BATCH, 2)),
+            normal(r, 4, 2, 2),
+        ),
+        forced("large")(
+            lambda ids, rows, w: jaxroute.route(
+                ids, lambda w, x: jnp.tanh(x @ w), w, rows[0], weights=rows[1], ignore_label=-1
+            )
+        ),
+        lambda ids, rows, w: loops.route(ids, lambda w, x: np.tanh(x @ w), w, *rows),
+        core=False,
+    ),
+    "switch_rows": Case(
+        lambda r: (ids_below(r, 2, BATCH), normal(r, BATCH, 2), normal(r, 2, 2)),
+        forced("large")(
+            lambda ids, x, w: jaxroute.switch_rows(
+                ids, [lambda v: v @ w, jnp.sin], x, ignore_label=-1
+            )
+        ),
+        lambda ids, x, w: loops.route(ids, lambda f, v: f(v), [lambda v: v @ w, np.sin], x),
+        core=False,
+    ),
+    "masked_scan": Case(
+        lambda r: (
+            ids_below(r, 2, BATCH, 3),
+            (normal(r, BATCH, 2), normal(r, BATCH, 3, 2)),
+            normal(r, 2, 2),
+        ),
+        forced("large")(
+            lambda ids, rows, w: jaxroute.masked_scan(
+                lambda c, x: (jnp.tanh(c @ w + x),) * 2, *rows, ids >= 0
+            )
+        ),
+        lambda ids, rows, w: loops.masked_scan(
+            lambda c, x: (np.tanh(c @ w + x),) * 2, *rows, ids >= 0
+        ),
         core=False,
     ),
 }

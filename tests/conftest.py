@@ -25,6 +25,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(params=["small", "large", "accelerator"])
+def every_tactic(request):
+    from tests.tactics import forced
+
+    with forced(request.param):
+        yield
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

@@ -61,3 +61,26 @@ def embed_bag(bags, table, mode, weights=None, ignore_label=None):
         elif kept and divisor != 0:
             out[b] = sum(s * row for s, row in zip(scales, rows, strict=True)) / divisor
     return out
+
+
+def route(ids, expert, params, x, weights=None):
+    """Ignores ids of -1. `params` is a list with one entry for each expert."""
+    if weights is None:
+        ids, weights = ids[:, None], np.ones((len(ids), 1))
+    out = np.zeros((len(x), *np.shape(expert(params[0], np.ones(x.shape[1:])))), x.dtype)
+    for row, choice in np.ndindex(ids.shape):
+        if ids[row, choice] != -1:
+            out[row] += weights[row, choice] * expert(params[ids[row, choice]], x[row])
+    return out
+
+
+def masked_scan(f, init, xs, mask, reverse=False, hold=False):
+    """For a cell whose output is shaped like its carry."""
+    carries, ys = np.array(init), np.zeros((*mask.shape, *init.shape[1:]), init.dtype)
+    for row in range(len(mask)):
+        y = 0
+        for t in range(mask.shape[1])[:: -1 if reverse else 1]:
+            if mask[row, t]:
+                carries[row], y = f(carries[row], xs[row, t])
+            ys[row, t] = y if mask[row, t] or hold else 0
+    return carries, ys

@@ -1,6 +1,7 @@
 """Every op on a mesh gives the single-device values and gradients."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
@@ -9,7 +10,8 @@ from jax.sharding import PartitionSpec as P
 import jaxroute
 from tests.cases import CASES, every_case, inputs, loop_gradient, loss_of
 from tests.helpers import assert_close, grad_of_sum
-from tests.meshes import cpu_mesh
+from tests.meshes import both_axis_types, collective_elements, cpu_mesh
+from tests.tactics import forced
 
 
 def batch_specs(tree):
@@ -21,7 +23,7 @@ def place(tree, specs, mesh):
 
 
 @every_case
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@both_axis_types
 def test_batch_sharded(case, axis_type):
     ids, (rows, params) = inputs(case)
     mesh = cpu_mesh(axis_type)
@@ -89,3 +91,86 @@ def test_stacking_along_the_sharded_axis(stack_size):
         assert_close(jax.jit(round_trip)(placed, 0), (parts, x, parts[1], parts[0]))
         gradient = jax.jit(lambda x, i: grad_of_sum(lambda x: round_trip(x, i), x))(placed, 0)
     assert_close(gradient, grad_of_sum(lambda x: round_trip(x, 0), x))
+
+
+def with_parameters(specs):
+    names = [name for name, case in CASES.items() if jax.tree.leaves(inputs(case)[1][1])]
+    return [
+        pytest.param(name, spec, id=f"{name}-{label}")
+        for name in names
+        for label, spec in specs.items()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    with_parameters(
+        {"rows": P("model"), "columns": P(None, "model"), "rows_on_the_batch_axis": P("data")}
+    ),
+)
+@both_axis_types
+def test_parameters_sharded_too(name, spec, axis_type):
+    case = CASES[name]
+    ids, (rows, params) = inputs(case)
+    mesh = cpu_mesh(axis_type)
+    with jax.set_mesh(mesh):
+        placed_ids, placed_rows = place((ids, rows), batch_specs((ids, rows)), mesh)
+        placed = jax.device_put(params, spec)
+        step = jax.jit(jax.grad(loss_of(case), 1))
+        if (
+            axis_type == AxisType.Explicit
+            and name in ("switch_rows", "masked_scan")
+            and "data" in spec
+        ):
+            with pytest.raises(ValueError, match=r"closes over .*reshard"):
+                step(placed_ids, (placed_rows, placed))
+            return
+        gradient = step(placed_ids, (placed_rows, placed))
+    assert_close(gradient, loop_gradient(case, ids, (rows, params)))
+    if axis_type == AxisType.Explicit:
+        assert gradient[1].sharding.is_equivalent_to(placed.sharding, params.ndim)
+
+
+ROW_OPS = pytest.mark.parametrize("name", ["route", "switch_rows", "masked_scan"])
+
+
+@ROW_OPS
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+def test_rows_are_grouped_on_their_own_device(name, manual):
+    case, mesh = CASES[name], cpu_mesh(AxisType.Explicit, (4, 1))
+    ids, (rows, params) = inputs(case)
+    ids, rows = jax.tree.map(lambda x: np.concatenate([x] * 32), (ids, rows))
+    loss = loss_of(case)
+    if manual:
+        loss = jax.shard_map(
+            lambda *args: jax.lax.psum(loss_of(case)(*args), "data"), out_specs=P()
+        )
+    with jax.set_mesh(mesh):
+        ids, rows = place((ids, rows), batch_specs((ids, rows)), mesh)
+        compiled = (
+            jax.jit(jax.grad(loss, 1)).lower(ids, (rows, jax.device_put(params, P()))).compile()
+        )
+    assert max(collective_elements(compiled)) <= params.size
+
+
+@pytest.mark.parametrize("tactic", ["small", "large"])
+def test_a_device_with_no_rows_to_run_poisons_no_gradient(tactic):
+    @forced(tactic)
+    def loss(scale, ids, x):
+        def branch(row):
+            return jnp.log(scale * row)
+
+        results = (
+            jaxroute.route(
+                ids, lambda p, row: branch(p * row), jnp.array([np.nan, 1.0]), x, ignore_label=-1
+            ),
+            jaxroute.switch_rows(ids, [branch, branch], x, ignore_label=-1),
+            jaxroute.masked_scan(
+                lambda c, row: (c, branch(c * row)), x, x[:, None], ids[:, None] > 0
+            )[1],
+        )
+        return sum(y.sum() for y in results)
+
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        args = jax.device_put((np.repeat([-1, 1], 4), np.repeat(np.float32([0, 3]), 4)), P("data"))
+        assert_close(jax.jit(jax.grad(loss))(2.0, *args), 3 * 4 / 2)

@@ -94,6 +94,22 @@ def test_scan_and_remat(case):
 
 
 @every_case
+def test_second_derivative_through_a_scan(case):
+    ids, data = inputs(case)
+
+    def scanned(data):
+        def body(total, ids):
+            return total + loss_of(case)(ids, data), None
+
+        return jax.lax.scan(body, 0.0, stacked([ids, ids]), length=2)[0]
+
+    def curvature(loss):
+        return jax.jit(lambda data: jax.jvp(jax.grad(loss), (data,), (data,))[1])(data)
+
+    assert_close(curvature(scanned), curvature(lambda data: 2 * loss_of(case)(ids, data)))
+
+
+@every_case
 def test_checkify_finds_nothing_in_good_input(case, standard_promotion):
     ids, data = inputs(case)
     checks = checkify.index_checks | checkify.float_checks
@@ -190,3 +206,11 @@ def test_reverse_mode_runs_the_hand_written_rule(name, monkeypatch):
     with jax.disable_jit():
         gradient = jax.grad(jax.checkpoint(loss_of(case)), 1)(ids, data)
     assert_close(gradient, jax.tree.map(lambda x: 2 * x, loop_gradient(case, ids, data)))
+
+
+@every_case
+def test_no_cpu_loop_is_compiled_for_an_accelerator(case):
+    ids, data = inputs(case)
+    exported = export.export(jax.jit(jax.grad(loss_of(case), 1)), platforms=["tpu"])(ids, data)
+    # masked_scan keeps its loop over time, forward and backward.
+    assert exported.mlir_module().count("stablehlo.while") == 2 * (case is CASES["masked_scan"])

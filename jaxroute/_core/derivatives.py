@@ -13,33 +13,39 @@ Forward = Callable[[Any, Any], Any]
 Backward = Callable[[Any, Any, Any], Any]
 
 
-def with_rule(forward: Forward, backward: Backward, route: PyTree, data: PyTree) -> Any:
+def with_rule(
+    forward: Forward,
+    backward: Backward,
+    route: PyTree,
+    data: PyTree,
+    *,
+    opaque_forward: Forward | None = None,
+) -> Any:
     """Returns `forward(route, data)`, with `backward(route, data, cotangent)` as its VJP.
 
     `route` holds the indices and masks, which have no gradient. `backward` must be linear in the
     cotangent and pass it through no `while_loop`, because forward mode runs its transpose.
+    `opaque_forward` is a faster `forward` that JAX could not differentiate correctly by itself.
     """
     route, data = vary_together((route, data))
+    fastest = opaque_forward or forward
     if not any(map(is_inexact, jax.tree.leaves(data))):
-        return forward(route, data)
+        return fastest(route, data)
 
     def save_inputs(route: PyTree, data: PyTree) -> tuple[Any, Any]:
-        # Calling `op` lets a higher derivative of the result use the rule as well.
-        return op(route, data), (route, data)
+        # A higher derivative of the result uses the rule too. But JAX 0.10 strips a custom JVP when
+        # it differentiates a scan, so what lies underneath must be plain code.
+        return with_jvp(lambda route, data: forward(route, data))(route, data), (route, data)
 
     def pull_back(inputs: tuple[PyTree, PyTree], cotangent: Any) -> tuple[None, PyTree]:
         gradient = backward(*inputs, cotangent)
         return None, jax.tree.map(shard_like, gradient, inputs[1])
 
-    reverse_only = jax.custom_vjp(lambda route, data: forward(route, data))
+    reverse_only = jax.custom_vjp(lambda route, data: fastest(route, data))
     reverse_only.defvjp(save_inputs, pull_back)
 
     # A bare custom_vjp refuses forward mode, and under vmap it builds one gradient per example.
     # As a JVP, the transposed rule is batched first; reverse mode then transposes it back.
-    @jax.custom_jvp
-    def op(route: PyTree, data: PyTree) -> Any:
-        return reverse_only(route, data)
-
     def push_forward(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
         route, data = primals
         leaves, structure = jax.tree.flatten(data)
@@ -58,6 +64,15 @@ def with_rule(forward: Forward, backward: Backward, route: PyTree, data: PyTree)
         (out_tangent,) = jax.linear_transpose(pullback, out)((moving,))
         return out, out_tangent
 
-    op.defjvp(push_forward, symbolic_zeros=True)
+    def with_jvp(fn: Forward) -> Forward:
+        op = jax.custom_jvp(fn)
+        op.defjvp(push_forward, symbolic_zeros=True)
+        return op
 
-    return op(route, data)
+    return with_jvp(lambda route, data: reverse_only(route, data))(route, data)
+
+
+def recomputed(fn: Callable[..., Any], policy: Any = None) -> Callable[..., Any]:
+    """`jax.checkpoint` for the body of a loop or branch, where nothing can merge the two passes."""
+    # Without the jit, checkify fails on a gather inside a checkpoint.
+    return jax.checkpoint(jax.jit(fn), prevent_cse=False, policy=policy)

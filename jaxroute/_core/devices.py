@@ -1,6 +1,6 @@
 """Running an op on each device's own rows, with control flow that all devices agree on."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +8,11 @@ import jax.core
 import jax.numpy as jnp
 from jax import lax
 
-from jaxroute._core.arrays import PyTree
+from jaxroute._core.arrays import PyTree, keep_rows
 from jaxroute._core.sharding import (
+    AxisNames,
     axes_of,
-    shard_as,
-    shard_count,
+    replicate,
     sharding_for,
     vary_together,
     varying_axes,
@@ -23,7 +23,7 @@ from jaxroute._core.sharding import (
 class Devices(NamedTuple):
     """The named axes along which devices hold different rows. On one device there are none."""
 
-    axes: tuple[Hashable, ...]
+    axes: AxisNames
 
     def switch(
         self, index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any
@@ -38,16 +38,33 @@ class Devices(NamedTuple):
             lax.pmax(index, self.axes) if self.axes else index, branches, *operands
         )
 
+    def run_and_select(self, needed: jax.Array, fn: Callable[..., Any], *operands: Any) -> Any:
+        """`switch` with one branch, for work so small that branching costs more than doing it.
+
+        vmap turns a switch into selects, and keeps the gradient of a branch not taken from all that
+        the branch reads, closed-over parameters included.
+        """
+        if self.axes or not isinstance(needed, jax.core.Tracer):
+            return self.switch(needed, [fn], *operands)
+        out = jax.vmap(lambda needed: self.switch(needed, [fn], *operands))(needed[None])
+        return jax.tree.map(lambda y: y[0], out)
+
     def borrow_unless(self, is_real: jax.Array, filler: PyTree) -> PyTree:
         """Returns `filler`, taken from another device if this one's is not real."""
         if not self.axes:
             return filler
 
-        def from_any_device(x: jax.Array) -> jax.Array:
-            donor = jnp.argmax(lax.all_gather(is_real, self.axes))
-            return jnp.where(is_real, x, lax.all_gather(lax.stop_gradient(x), self.axes)[donor])
+        rank = lax.axis_index(self.axes)
+        is_donor = rank == lax.pmin(jnp.where(is_real, rank, jnp.iinfo(rank.dtype).max), self.axes)
 
-        return jax.tree.map(from_any_device, filler)
+        def from_donor(x: jax.Array) -> jax.Array:
+            if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+                return x
+            summand = lax.stop_gradient(x).astype(jnp.int32 if x.dtype == bool else x.dtype)
+            donated = lax.psum(keep_rows(is_donor, summand), self.axes).astype(x.dtype)
+            return jnp.where(is_real, x, donated)
+
+        return jax.tree.map(from_donor, filler)
 
 
 def switch_or_zeros(
@@ -64,35 +81,26 @@ def switch_or_zeros(
     return [zeros, *branches][int(index)](*operands)
 
 
-def per_device(fn: Callable[[Devices, Any], Any], rows: PyTree, rank: int) -> PyTree:
-    """Calls `fn(devices, rows)` on each device's part of the first `rank` axes of `rows`.
+def per_device(fn: Callable[..., PyTree], rows: PyTree, rank: int, shared: PyTree = None) -> PyTree:
+    """Calls `fn(devices, rows, shared)` on each device's part of `rows`' first `rank` axes.
 
-    Explicit axes are peeled off with vmap, because `shard_map` refuses closed-over parameters.
+    Whatever else Explicit axes split is gathered, so `fn` sees whole rows and whole parameters.
     """
 
-    def peel(rows: PyTree, axis: int, names: tuple[Hashable, ...]) -> PyTree:
-        if axis == rank:
-            return fn(Devices((*sorted(varying_axes(rows)), *names)), rows)
-        leader = max(jax.tree.leaves(rows), key=lambda x: shard_count(x, axis))
-        count, mesh_axes, size = (
-            shard_count(leader, axis),
-            axes_of(leader)[axis],
-            leader.shape[axis],
-        )
-        if not mesh_axes or size == 0:
-            return peel(rows, axis + 1, names)
+    def on_device(rows: PyTree, shared: PyTree) -> PyTree:
+        rows, shared = vary_together((rows, shared))
+        return fn(Devices(tuple(sorted(varying_axes(rows)))), rows, shared)
 
-        def reshaped(x: jax.Array, old: int, sizes: tuple[int, ...]) -> jax.Array:
-            others = [tuple(n for n in each if n not in mesh_axes) for each in axes_of(x)]
-            before, after = others[:axis], others[axis + old :]
-            x = shard_as(x, (*before, mesh_axes, *[()] * (old - 1), *after), leader)
-            axes = (*before, mesh_axes, *[()] * (len(sizes) - 1), *after)
-            shape = (*x.shape[:axis], *sizes, *x.shape[axis + old :])
-            return jnp.reshape(x, shape, out_sharding=sharding_for(axes, x))
-
-        name = f"jaxroute_rows_{axis}"
-        mapped = jax.vmap(lambda rows: peel(rows, axis + 1, (*names, name)), axis, axis, name)
-        out = mapped(jax.tree.map(lambda x: reshaped(x, 1, (count, size // count)), rows))
-        return jax.tree.map(lambda y: reshaped(y, 2, (size,)), out)
-
-    return peel(vary_together(rows), 0, ())
+    leading = max(
+        (axes_of(x)[:rank] for x in jax.tree.leaves(rows)), key=lambda axes: sum(map(len, axes))
+    )
+    sharding = sharding_for(leading, rows)
+    if sharding is None or not any(leading):
+        return on_device(*replicate((rows, shared)))
+    return jax.shard_map(
+        on_device,
+        mesh=sharding.mesh,
+        in_specs=(sharding.spec, jax.P()),
+        out_specs=sharding.spec,
+        axis_names={name for axis in leading for name in axis},
+    )(jax.sharding.reshard(rows, sharding), replicate(shared))

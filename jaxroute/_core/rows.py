@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import accumulator_dtype
-from jaxroute._core.sharding import axes_of, partitioned, zeros_like
+from jaxroute._core.sharding import axes_of, partitioned, replicate, shard_count, zeros_like
 
 
 def take_rows(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -42,5 +42,8 @@ def _scatter(how: str, table: jax.Array, index: jax.Array, rows: jax.Array) -> j
 def sum_rows_into(like: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
     """The gradient of `take_rows(like, index)`, summed in float32 or wider."""
     wide = accumulator_dtype(like.dtype, rows.dtype)
+    if any(axes_of(index)) and index.size * shard_count(like, 0) < like.shape[0]:
+        # Gathering a few rows moves less than adding up each device's copy of its shard.
+        index, rows = replicate((index, rows))
     total = add_rows(zeros_like(like, wide), index, rows.astype(wide))
     return (total if jnp.iscomplexobj(like) else total.real).astype(like.dtype)

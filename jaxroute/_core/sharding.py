@@ -57,7 +57,9 @@ def partitioned(fn: Callable[..., Any], axes: tuple[AxisNames, ...], *operands: 
     Gathers, scatters and slices of split axes have no Explicit typing that survives transposition.
     """
     sharding = sharding_for(axes, *operands)
-    if sharding is None:
+    is_split = any(any(axes_of(x)) for x in jax.tree.leaves(operands))
+    # JAX can't transpose `auto_axes` inside a `shard_map`, so there it is used only if needed.
+    if sharding is None or (sharding.mesh.manual_axes and not is_split):
         return fn(*operands)
     explicit = sharding.mesh.explicit_axes
     return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=sharding)(*operands)

@@ -13,7 +13,7 @@ from jax import lax
 from jaxroute._core.arrays import per_row
 from jaxroute._core.ids import Ids
 from jaxroute._core.rows import take_rows
-from jaxroute._core.sharding import vary_together
+from jaxroute._core.sharding import axes_of, partitioned, vary_together
 
 # This many gathers fuse into one pass over the output. More only lengthen compilation.
 GATHERS_PER_PASS = 8
@@ -53,6 +53,8 @@ class Lookup:
     table: jax.Array
     dtype: np.dtype
     reduction: Reduction
+    by_bits: bool = False
+    """Whether rows may be cleared by a bit mask, which is faster but has no derivative."""
 
     def __call__(self, members: Members) -> jax.Array:
         rows = take_rows(self.table, members.target).astype(self.dtype)
@@ -61,7 +63,7 @@ class Lookup:
         if members.counts is None:
             return rows
         counts = per_row(members.counts, rows)
-        if self.reduction is SUM and self.dtype == np.float32:
+        if self.by_bits and self.reduction is SUM and self.dtype == np.float32:
             # Clearing the bits selects too, and XLA:CPU doesn't turn it into branches.
             bits = lax.bitcast_convert_type(rows, jnp.int32) & -counts.astype(jnp.int32)
             return lax.bitcast_convert_type(bits, jnp.float32)
@@ -143,8 +145,12 @@ class Runs(NamedTuple):
     def reduce(self, reduction: Reduction, per_id: jax.Array) -> jax.Array:
         """Reduces the values of each bag's ids."""
         shape = (len(self.starts) + 1, *per_id.shape[1:])
-        totals = jnp.full(shape, reduction.identity(per_id.dtype))
-        return getattr(totals.at[self.bag_of], reduction.name)(per_id)[:-1]
+
+        def scatter(bag_of: jax.Array, per_id: jax.Array) -> jax.Array:
+            totals = jnp.full(shape, reduction.identity(per_id.dtype))
+            return getattr(totals.at[bag_of], reduction.name)(per_id)[:-1]
+
+        return partitioned(scatter, axes_of(per_id), self.bag_of, per_id)
 
     def reduce_in_passes(self, lookup: Lookup, members: Members) -> jax.Array:
         """`reduce` of the looked-up rows, at a cost that doesn't depend on the longest bag.

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxroute._core.arrays import PyTree
+from jaxroute._core.arrays import PyTree, accumulator_dtype, is_inexact
+from jaxroute._core.derivatives import recomputed
 from jaxroute._core.devices import Devices, per_device
 from jaxroute._core.ids import Ids, Route
 from jaxroute._core.regroup import Placement, combine, dispatch
+from jaxroute._core.row_functions import one_row
 from jaxroute._core.rows import add_rows, take_rows
 
 # What a turn of the CPU's loop costs, in multiply-adds: a fixed part, and a part for each
@@ -73,12 +75,30 @@ def loop_over_blocks(
     # Larger blocks take fewer turns, but each group's last one is half filler.
     balanced = math.sqrt(2 * items / groups * turn_cost / row_cost)
     blocks = group_into_blocks(route, groups, block_size(items, groups, max(balanced, 1)))
-    # By default the backward pass would keep a copy of the parameters for each block.
-    turn = jax.checkpoint(
-        run_block, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
-    )
     steps = blocks.group, blocks.occupied, dispatch(blocks.placement, rows)
-    return combine(blocks.placement, lax.map(lambda step: turn(*step), steps))
+    run, closed_over = jax.closure_convert(lambda *step: run_block(*step), *one_row(steps, 1))
+    wide = list(map(widened, closed_over))
+
+    def turn(step: PyTree) -> PyTree:
+        return run(
+            *step,
+            *(
+                w.astype(x.dtype) if is_inexact(x) else w
+                for w, x in zip(wide, closed_over, strict=True)
+            ),
+        )
+
+    # By default the backward pass would keep a copy of the parameters for each block.
+    return combine(
+        blocks.placement, lax.map(recomputed(turn, jax.checkpoint_policies.dots_saveable), steps)
+    )
+
+
+def widened(parameter: jax.Array) -> jax.Array:
+    """A parameter in the dtype in which a loop should add up its gradient."""
+    return (
+        parameter.astype(accumulator_dtype(parameter.dtype)) if is_inexact(parameter) else parameter
+    )
 
 
 @partial(jax.jit, static_argnames=("groups", "one_each"))
@@ -88,21 +108,26 @@ def choices_of(ids: Ids, groups: int, one_each: bool) -> Route:
 
 
 def run_routed(
-    run: Callable[[Devices, Route, PyTree], PyTree], route: Route, x: PyTree, result: PyTree
+    run: Callable[[Devices, Route, PyTree, PyTree], PyTree],
+    route: Route,
+    x: PyTree,
+    result: PyTree,
+    params: PyTree = None,
 ) -> PyTree:
     """Calls `run` on each device's rows, flattened, and blanks the ignored and the bad.
 
-    `route` is `[..., k]`. `run` gets `[rows, k]` and `[rows, ...]`, and returns `[rows, k, ...]`.
+    `route` is `[..., k]`. `run` gets `[rows, k]`, `[rows, ...]` and `params`, and returns
+    `[rows, k, ...]`.
     """
     rank = route.target.ndim - 1
 
-    def on_device(devices: Devices, operands: tuple[Route, PyTree]) -> PyTree:
+    def on_device(devices: Devices, operands: tuple[Route, PyTree], params: PyTree) -> PyTree:
         shape = operands[0].target.shape
         count = math.prod(shape[:-1])
         flat = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[rank:]), operands)
-        out = jax.tree.map(flat[0].blank_unselected, run(devices, *flat))
+        out = jax.tree.map(flat[0].blank_unselected, run(devices, *flat, params))
         return jax.tree.map(lambda y: y.reshape(*shape, *y.shape[2:]), out)
 
     if route.target.size == 0:
         return jax.tree.map(lambda y: jnp.zeros(route.target.shape + y.shape, y.dtype), result)
-    return per_device(on_device, (route, x), rank)
+    return per_device(on_device, (route, x), rank, params)

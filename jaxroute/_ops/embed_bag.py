@@ -160,7 +160,13 @@ def _embed_bag(
         all_count=offsets is None and ids.ignore_label is None,
     )
     backward = _max_backward if mode == "max" else _sum_backward
-    out = with_rule(forward, backward, (layout, route), (table, weights))
+    out = with_rule(
+        forward,
+        backward,
+        (layout, route),
+        (table, weights),
+        opaque_forward=partial(forward, by_bits=True),
+    )
 
     sizes = layout.reduce(SUM, route.selected.astype(jnp.int32))
     # An empty sum is zero already.
@@ -182,6 +188,7 @@ def _forward(
     dtype: np.dtype,
     reduction: Reduction,
     all_count: bool,
+    by_bits: bool = False,
 ) -> jax.Array:
     (layout, route), (table, weights) = bags, data
     # Only bad ids stay out of range, for checkify to report. Their bags become NaN afterwards.
@@ -192,7 +199,7 @@ def _forward(
         return layout.reduce(reduction, Lookup(table, dtype, reduction)(members))
 
     def in_passes(layout: Padded | Runs, table: jax.Array, members: Members) -> jax.Array:
-        return layout.reduce_in_passes(Lookup(table, dtype, reduction), members)
+        return layout.reduce_in_passes(Lookup(table, dtype, reduction, by_bits), members)
 
     def reduce(*operands: Any) -> jax.Array:
         is_empty = target.size == 0 or (isinstance(layout, Runs) and len(layout.starts) == 0)

@@ -17,10 +17,11 @@ from jaxroute._core.arrays import (
     keep_rows,
     select_rows,
 )
+from jaxroute._core.derivatives import recomputed
 from jaxroute._core.devices import Devices, per_device
 from jaxroute._core.platforms import on_cpu, on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows
 from jaxroute._core.rows import take_rows
 from jaxroute._ops.embed_id import embed_id
 
@@ -77,7 +78,9 @@ def masked_scan(
         )
     check_leading_axes("masked_scan", "xs", xs, mask.shape, "the shape of mask")
     check_leading_axes("masked_scan", "init", init, mask.shape[:1], "the batch size of mask")
-    result, row_cost = describe(f, one_row(init, 1), one_row(xs, 2))
+    result, row_cost = describe(
+        "masked_scan", f, (init, xs, mask), one_row(init, 1), one_row(xs, 2)
+    )
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError("masked_scan: f must return a pair (carry, y).")
     check_alike("masked_scan", "(init, the carry from f)", [one_row(init, 1), result[0]])
@@ -85,7 +88,7 @@ def masked_scan(
         return init, jax.tree.map(lambda y: jnp.zeros(mask.shape + y.shape, y.dtype), result[1])
 
     def on_device(
-        devices: Devices, operands: tuple[PyTree, PyTree, jax.Array]
+        devices: Devices, operands: tuple[PyTree, PyTree, jax.Array], _: None
     ) -> tuple[PyTree, PyTree]:
         widths = _widths(len(operands[2]), row_cost)
         run = every_step = partial(_scan_every_step, f, reverse, devices)
@@ -119,7 +122,7 @@ def _filler(devices: Devices, init: PyTree, xs: PyTree, mask: jax.Array, reverse
 def _step(
     f: Step, filler: PyTree, carry: PyTree, x: PyTree, kept: jax.Array
 ) -> tuple[PyTree, PyTree]:
-    new, y = jax.vmap(lambda _, row: f(*row))(kept, select_rows(kept, (carry, x), filler))
+    new, y = over_rows(lambda _, row: f(*row))(kept, select_rows(kept, (carry, x), filler))
     return select_rows(kept, new, carry), y
 
 
@@ -175,7 +178,7 @@ def _scan_kept_steps(
         )
 
     # Saved activations would be stored at every width for every step, so they are recomputed.
-    @partial(jax.checkpoint, prevent_cse=False)
+    @recomputed
     def turn(carry: PyTree, step: tuple[PyTree, jax.Array, jax.Array]) -> tuple[PyTree, PyTree]:
         x, kept, size = step
         new, y = devices.switch(size, [partial(narrow_step, w) for w in widths], carry, x, kept)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree, check_alike, select_rows
+from jaxroute._core.derivatives import recomputed
 from jaxroute._core.devices import Devices, switch_or_zeros
 from jaxroute._core.ids import Route, check_ids
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows
 from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed
 
 Branch = Callable[[Any], Any]
@@ -48,34 +49,43 @@ def switch_rows(
     shape = checked.values.shape
     check_leading_axes("switch_rows", "x", x, shape, "the shape of ids")
     results, costs = zip(
-        *(describe(branch, one_row(x, len(shape))) for branch in branches), strict=True
+        *(
+            describe("switch_rows", branch, (checked, x), one_row(x, len(shape)))
+            for branch in branches
+        ),
+        strict=True,
     )
     check_alike("switch_rows", "the result of branches", results)
 
-    run = partial(_run, [jax.vmap(branch) for branch in branches], sum(costs))
+    run = partial(_run, [over_rows(branch) for branch in branches], sum(costs))
     out = run_routed(run, choices_of(checked, len(branches), True), x, results[0])
     return jax.tree.map(lambda y: y.squeeze(len(shape)), out)
 
 
 def _run(
-    branches: list[Branch], total_cost: int, devices: Devices, route: Route, rows: PyTree
+    branches: list[Branch], total_cost: int, devices: Devices, route: Route, rows: PyTree, _: None
 ) -> PyTree:
     count = len(route.target)
 
-    def branch_by_branch(capacities: list[int], route: Route, rows: PyTree) -> PyTree:
-        """Each branch runs once, on the smallest batch that holds its rows, or not at all."""
+    def branch_by_branch(run: Callable[..., PyTree], route: Route, rows: PyTree) -> PyTree:
         out = None
         for k, branch in enumerate(branches):
             own = route.target[:, 0] == k
             filler = devices.borrow_unless(own.any(), filler_from(rows, jnp.argmax(own)))
-            runs = [partial(_on_own_rows, branch, capacity) for capacity in capacities]
-            if len(runs) > 1:
-                # Otherwise the small batch would pay for the large one's saved activations.
-                runs = [jax.checkpoint(run, prevent_cse=False) for run in runs]
-            size = sum((own.sum() > limit).astype(jnp.int32) for limit in [0, *capacities[:-1]])
-            part = devices.switch(size, runs, own, rows, filler)
+            part = run(branch, own, rows, filler)
             out = part if out is None else select_rows(own, part, out)
         return jax.tree.map(lambda y: y[:, None], out)
+
+    def on_smallest_batch(branch: Branch, own: jax.Array, *operands: PyTree) -> PyTree:
+        """Runs on a batch with room for an even load, on all rows if that's too small, or not."""
+        room = min(-(-3 * count // (2 * len(branches))), count)
+        # Otherwise the small batch would pay for the large one's saved activations.
+        runs = [
+            recomputed(partial(run, branch))
+            for run in (partial(_on_gathered_rows, room), _on_all_rows)
+        ]
+        size = own.any().astype(jnp.int32) + (own.sum() > room).astype(jnp.int32)
+        return devices.switch(size, runs, own, *operands)
 
     def block_by_block(route: Route, rows: PyTree) -> PyTree:
         def run_block(group: jax.Array, occupied: jax.Array, rows: PyTree) -> PyTree:
@@ -85,9 +95,12 @@ def _run(
         row_cost = -(-total_cost // len(branches))
         return loop_over_blocks(run_block, route, rows, len(branches), row_cost, total_cost // 3)
 
-    if count * total_cost <= MOST_UNGROUPED_COST or len(branches) == 1:
-        return branch_by_branch([count], route, rows)
-    loop_free = partial(branch_by_branch, sorted({-(-3 * count // (2 * len(branches))), count}))
+    def without_branching(branch: Branch, own: jax.Array, *operands: PyTree) -> PyTree:
+        return devices.run_and_select(own.any(), partial(_on_all_rows, branch), own, *operands)
+
+    if count * total_cost <= MOST_UNGROUPED_COST:
+        return branch_by_branch(without_branching, route, rows)
+    loop_free = partial(branch_by_branch, on_smallest_batch)
     return (
         loop_free(route, rows)
         if devices.axes
@@ -95,13 +108,14 @@ def _run(
     )
 
 
-def _on_own_rows(
-    branch: Branch, capacity: int, own: jax.Array, rows: PyTree, filler: PyTree
+def _on_all_rows(branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree) -> PyTree:
+    return branch(select_rows(own, rows, filler))
+
+
+def _on_gathered_rows(
+    room: int, branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree
 ) -> PyTree:
-    if capacity == len(own):
-        return branch(select_rows(own, rows, filler))
-    item_of = jnp.argsort(~own)[:capacity].astype(jnp.int32)
-    real = jnp.arange(capacity) < own.sum()
-    placement = Placement.of(item_of, real, own[:, None])
-    out = branch(select_rows(real, dispatch(placement, rows), filler))
+    real = jnp.arange(room, dtype=jnp.int32) < own.sum(dtype=jnp.int32)
+    placement = Placement.of(jnp.argsort(~own)[:room].astype(jnp.int32), real, own[:, None])
+    out = _on_all_rows(branch, real, dispatch(placement, rows), filler)
     return jax.tree.map(lambda y: y[:, 0], combine(placement, out))

@@ -9,7 +9,7 @@ import optax
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, per_row
 from jaxroute.sparse._lazy import holds_row_grads, lazy
-from jaxroute.sparse._tables import Tables, check_tables, find_tables
+from jaxroute.sparse._tables import Tables, check_tables, find_tables, is_box
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -51,8 +51,13 @@ def rowwise_adagrad(
             return jnp.full_like(like, initial_accumulator_value, dtype)
 
         leaves, structure = jax.tree.flatten(params)
-        sums = map(accumulator, leaves, find_tables(op, tables, params))
-        return RowwiseAdagradState(structure.unflatten(sums))
+        sums = structure.unflatten(map(accumulator, leaves, find_tables(op, tables, params)))
+        # A Flax box describes the table's axes, so it must not go around a sum that has fewer.
+        return RowwiseAdagradState(jax.tree.map(unbox_if_reduced, sums, params, is_leaf=is_box))
+
+    def unbox_if_reduced(total: Any, param: Any) -> Any:
+        (inside,), (like,) = jax.tree.leaves(total), jax.tree.leaves(param)
+        return total if inside.ndim == jnp.ndim(like) else inside
 
     def accumulate(total: jax.Array, grad: jax.Array) -> jax.Array:
         squares = jnp.square(abs(grad).astype(total.dtype))
@@ -64,8 +69,9 @@ def rowwise_adagrad(
         return (grad.astype(wide) * per_row(scale, grad).astype(wide)).astype(grad.dtype)
 
     def scale(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
-        sums = jax.tree.map(accumulate, state.sum_of_squares, grads)
-        return jax.tree.map(normalize, sums, grads), RowwiseAdagradState(sums)
+        (leaves, structure), (sums, state_structure) = map(jax.tree.flatten, (grads, state))
+        sums = [accumulate(*pair) for pair in zip(sums, leaves, strict=True)]
+        return structure.unflatten(map(normalize, sums, leaves)), state_structure.unflatten(sums)
 
     dense = optax.chain(
         optax.GradientTransformation(init, scale), optax.scale_by_learning_rate(learning_rate)

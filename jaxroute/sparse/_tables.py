@@ -17,6 +17,12 @@ def unboxed(path: Path) -> Path:
     return path[:-1] if path[-1:] == (GetAttrKey("value"),) else path
 
 
+def is_box(node: Any) -> bool:
+    """Whether `node` is such a box."""
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return len(children) == 1 and unboxed(children[0][0]) != children[0][0]
+
+
 def name_of(path: Path) -> str:
     """A parameter's path, for messages."""
     return keystr(unboxed(path), simple=True, separator="/") or "the parameter"

@@ -1,0 +1,1 @@
+"""What the NNX and the Linen form of a layer share."""

@@ -1,0 +1,162 @@
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import export
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from jaxroute import embed_bag, embed_id, sparse
+from jaxroute.sparse import _distinct
+from tests.helpers import assert_close, normal
+from tests.meshes import both_axis_types, collective_elements, cpu_mesh
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+WIDTH = 8
+ADAM = sparse.lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)))
+IDS = np.random.default_rng(0).integers(-1, 16, (8, 3)).astype(np.int32)
+LAYOUTS = {
+    "replicated": P(),
+    "rows": P("model"),
+    "rows_on_every_axis": P(("data", "model")),
+    "columns": P(None, "model"),
+}
+
+
+def lookup_loss(params, ids):
+    return jnp.sin(embed_id(ids, params["embedding"], ignore_label=-1) * params["w"]).sum()
+
+
+def bag_loss(params, ids):
+    return jnp.sin(embed_bag(ids, params["embedding"], ignore_label=-1) * params["w"]).sum()
+
+
+def start(rows=16):
+    rng = np.random.default_rng(1)
+    return {"embedding": normal(rng, rows, WIDTH), "w": normal(rng, WIDTH)}
+
+
+def stepper(tx, loss):
+    def step(params, state, ids):
+        value, grads = sparse.value_and_grad(loss)(params, ids)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step
+
+
+def on_one_device(tx, loss):
+    return jax.jit(stepper(tx, loss))(start(), tx.init(start()), IDS)
+
+
+def placed(tx, layout, rows=16):
+    params = jax.device_put(start(rows), {"embedding": layout, "w": P()})
+    return params, tx.init(params), jax.device_put(IDS, P("data"))
+
+
+@both_axis_types
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(
+    ("tx", "loss"),
+    [(ADAM, lookup_loss), (sparse.rowwise_adagrad(0.1), bag_loss)],
+    ids=["adam", "bags"],
+)
+def test_sparse_step_stays_sharded_and_moves_no_table(tx, loss, layout, axis_type):
+    step = jax.jit(stepper(tx, loss), donate_argnums=(0, 1))
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        args = placed(tx, layout)
+        before = [leaf.sharding for leaf in jax.tree.leaves(args[:2])]
+        result = step(*args)
+        small, large = (step.lower(*placed(tx, layout, rows)).compile() for rows in (4096, 65536))
+    assert_close(result, on_one_device(tx, loss))
+    for leaf, sharding in zip(jax.tree.leaves(result[:2]), before, strict=True):
+        if leaf.shape[:1] == (16,):
+            assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
+    assert max(collective_elements(large)) <= IDS.size * WIDTH
+    assert small.memory_analysis().temp_size_in_bytes == large.memory_analysis().temp_size_in_bytes
+
+
+def summed_over_devices(params, ids):
+    return jax.lax.psum(lookup_loss(params, ids), "data")
+
+
+def test_data_parallel_step_inside_shard_map():
+    step = jax.shard_map(
+        stepper(ADAM, summed_over_devices),
+        mesh=cpu_mesh(AxisType.Auto),
+        in_specs=(P(), P(), P("data")),
+        out_specs=P(),
+    )
+    assert_close(jax.jit(step)(start(), ADAM.init(start()), IDS), on_one_device(ADAM, lookup_loss))
+
+
+@both_axis_types
+def test_shard_map_inside_the_loss(axis_type):
+    def own_rows(params, ids):
+        local = ids - jax.lax.axis_index("model") * len(params["embedding"])
+        local = jnp.where((ids >= 0) & (local >= 0) & (local < len(params["embedding"])), local, -1)
+        rows = jax.lax.psum(embed_id(local, params["embedding"], ignore_label=-1), "model")
+        return jax.lax.psum(jnp.sin(rows * params["w"]).sum(), "data")
+
+    expected = on_one_device(ADAM, lookup_loss)
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        for fn, layout in [(summed_over_devices, P()), (own_rows, P("model"))]:
+            loss = jax.shard_map(
+                fn, in_specs=({"embedding": layout, "w": P()}, P("data")), out_specs=P()
+            )
+            assert_close(jax.jit(stepper(ADAM, loss))(*placed(ADAM, layout)), expected)
+
+
+def test_dense_gradient_of_few_ids_moves_no_shard_of_the_table():
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        params, _, ids = placed(ADAM, P("model"), 4096)
+        compiled = jax.jit(jax.grad(lookup_loss)).lower(params, ids).compile()
+    assert max(collective_elements(compiled)) <= IDS.size * WIDTH
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_sparse_step_exports_with_the_platform_s_own_tactics(platform):
+    tx = sparse.lazy(optax.adam(0.1))
+    args = start(), tx.init(start()), IDS
+    module = export.export(jax.jit(stepper(tx, bag_loss)), platforms=[platform])(
+        *args
+    ).mlir_module()
+    assert (str(_distinct.MULTIPLIER) in module) == (platform == "cpu")
+    assert ("stablehlo.sort" in module) == (platform != "cpu")
+
+
+def test_one_export_of_the_sparse_step_serves_every_platform():
+    args = start(), ADAM.init(start()), IDS
+    exported = export.export(jax.jit(stepper(ADAM, bag_loss)), platforms=["cpu", "cuda", "tpu"])(
+        *args
+    )
+    assert_close(exported.call(*args), on_one_device(ADAM, bag_loss))
+
+
+def test_two_processes_match_one(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    from tests import distributed_worker
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.distributed_worker", address, str(tmp_path)]
+    workers = [
+        subprocess.Popen([*command, rank], cwd=Path(__file__).parent.parent) for rank in "01"
+    ]
+    try:
+        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    state = start(), ADAM.init(start())
+    for ids in distributed_worker.BATCHES:
+        *state, _ = jax.jit(stepper(ADAM, lookup_loss))(*state, ids)
+    assert_close(np.load(tmp_path / "table.npy"), state[0]["embedding"])
