@@ -70,3 +70,23 @@ def _cost(jaxpr: Any) -> int:
         else:
             total += max(inner * eqn.params.get("length", 1), size * ELEMENT_COST)
     return total
+
+
+def rebound(fn: Callable[..., PyTree], *batches: PyTree) -> Callable[..., PyTree]:
+    """`fn`, with the arrays that it closes over brought into the current `shard_map`.
+
+    Left typed by the mesh outside, they would break the backward pass of a branch or a loop.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes:
+        return fn
+    converted, closed_over = jax.closure_convert(
+        lambda *row: fn(*row), *jax.tree.map(lambda x: x[0], batches)
+    )
+    inside = [
+        x
+        if jax.typeof(x).sharding.mesh == mesh
+        else jax.sharding.reshard(x, jax.typeof(x).sharding.spec)
+        for x in closed_over
+    ]
+    return lambda *row: converted(*row, *inside)

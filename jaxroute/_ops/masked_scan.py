@@ -21,7 +21,7 @@ from jaxroute._core.derivatives import recomputed
 from jaxroute._core.devices import Devices, per_device
 from jaxroute._core.platforms import on_cpu, on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows, rebound
 from jaxroute._core.rows import take_rows
 from jaxroute._ops.embed_id import embed_id
 
@@ -91,9 +91,10 @@ def masked_scan(
         devices: Devices, operands: tuple[PyTree, PyTree, jax.Array], _: None
     ) -> tuple[PyTree, PyTree]:
         widths = _widths(len(operands[2]), row_cost)
-        run = every_step = partial(_scan_every_step, f, reverse, devices)
+        step = rebound(f, operands[0], _flat(operands[1]))
+        run = every_step = partial(_scan_every_step, step, reverse, devices)
         if len(widths) > 1:
-            kept_steps = partial(_scan_kept_steps, f, reverse, devices, widths)
+            kept_steps = partial(_scan_kept_steps, step, reverse, devices, widths)
             # Rows that are known to be on this device can be sorted without gathering the batch.
             run = partial(on_cpu if devices.axes else on_one_cpu, kept_steps, every_step)
         carry, ys = run(*operands)

@@ -23,7 +23,7 @@ from jaxroute._core.devices import Devices, switch_or_zeros
 from jaxroute._core.ids import Route, check_ids
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows, rebound
 from jaxroute._core.rows import take_rows
 from jaxroute._ops.blocks import (
     block_size,
@@ -135,6 +135,7 @@ def _run(
 ) -> PyTree:
     items, experts = choices.target.size, len(jax.tree.leaves(params)[0])
     parameters = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params))
+    expert = rebound(expert, params, rows)
     on_block, any_selected = over_rows(expert, (None, 0)), choices.selected.any()
 
     def filler(choices: Route, rows: PyTree) -> tuple[jax.Array, PyTree]:

@@ -13,7 +13,7 @@ from jaxroute._core.devices import Devices, switch_or_zeros
 from jaxroute._core.ids import Route, check_ids
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows, rebound
 from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed
 
 Branch = Callable[[Any], Any]
@@ -57,15 +57,20 @@ def switch_rows(
     )
     check_alike("switch_rows", "the result of branches", results)
 
-    run = partial(_run, [over_rows(branch) for branch in branches], sum(costs))
+    run = partial(_run, branches, sum(costs))
     out = run_routed(run, choices_of(checked, len(branches), True), x, results[0])
     return jax.tree.map(lambda y: y.squeeze(len(shape)), out)
 
 
 def _run(
-    branches: list[Branch], total_cost: int, devices: Devices, route: Route, rows: PyTree, _: None
+    row_branches: Sequence[Branch],
+    total_cost: int,
+    devices: Devices,
+    route: Route,
+    rows: PyTree,
+    _: None,
 ) -> PyTree:
-    count = len(route.target)
+    count, branches = len(route.target), [over_rows(rebound(f, rows)) for f in row_branches]
 
     def branch_by_branch(run: Callable[..., PyTree], route: Route, rows: PyTree) -> PyTree:
         out = None
