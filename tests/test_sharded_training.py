@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxroute import embed_bag, embed_id, sparse
 from jaxroute.sparse import _distinct
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, spec
 from tests.meshes import both_axis_types, collective_elements, cpu_mesh
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -160,3 +160,26 @@ def test_two_processes_match_one(tmp_path):
     for ids in distributed_worker.BATCHES:
         *state, _ = jax.jit(stepper(ADAM, lookup_loss))(*state, ids)
     assert_close(np.load(tmp_path / "table.npy"), state[0]["embedding"])
+
+
+@both_axis_types
+@pytest.mark.parametrize(("tx", "moments"), [(optax.sgd(0.1), 0), (optax.adam(0.1), 2)])
+def test_formulas_of_the_scaling_page(tx, moments, axis_type):
+    devices, rows, count, width = 4, 2**20, 4096, 64
+    tx, mesh = sparse.lazy(tx), cpu_mesh(axis_type, (devices, 1))
+
+    def on_mesh(x):
+        layout = P("data") if x.shape[:1] in [(rows,), (count,)] else P()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, layout))
+
+    params = {"embedding": spec((rows, width)), "w": spec((width,))}
+    args = jax.tree.map(
+        on_mesh, (params, jax.eval_shape(tx.init, params), spec((count,), jnp.int32))
+    )
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(stepper(tx, lookup_loss), donate_argnums=(0, 1)).lower(*args).compile()
+    memory, moved = compiled.memory_analysis(), sum(collective_elements(compiled))
+    resident = 4 * (1 + moments) * rows * width / devices
+    assert memory.argument_size_in_bytes == pytest.approx(resident, rel=1e-3)
+    assert memory.temp_size_in_bytes <= 4 * (4 + 2 * moments) * count * width
+    assert 0 <= moved - (2 + moments) * count * width <= 4 * count
