@@ -218,3 +218,12 @@ def test_forward_never_stores_the_rows(mode, flat):
 def test_refusals(table, options, error, message):
     with pytest.raises(error, match=f"embed_bag: .*{message}"):
         embed_bag([0, 1], table, **options)
+
+
+def test_narrow_integer_table():
+    assert_same(embed_bag([[0, 1]], np.ones((2, 1), np.int8), mode="sum"), [[2]])
+
+
+@pytest.mark.parametrize("weight", [1e-23, 1e20])
+def test_sqrtn_of_extreme_weights(weight):
+    assert_close(embed_bag([[0]], W, weights=[[weight]], mode="sqrtn"), W[:1])

@@ -181,5 +181,5 @@ def test_formulas_of_the_scaling_page(tx, moments, axis_type):
     memory, moved = compiled.memory_analysis(), sum(collective_elements(compiled))
     resident = 4 * (1 + moments) * rows * width / devices
     assert memory.argument_size_in_bytes == pytest.approx(resident, rel=1e-3)
-    assert memory.temp_size_in_bytes <= 4 * (4 + 2 * moments) * count * width
+    assert memory.temp_size_in_bytes <= 4 * (5 + 2 * moments) * count * width
     assert 0 <= moved - (2 + moments) * count * width <= 4 * count

@@ -19,6 +19,10 @@ from tests.helpers import assert_close, assert_same, densified, spec
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
+ROWWISE_ON_TABLES = optax.multi_transform(
+    {True: sparse.rowwise_adagrad(0.1, 0.1), False: optax.sgd(0.1)},
+    lambda params: jax.tree.map_with_path(lambda path, _: "embedding" in str(path), params),
+)
 IDS = np.array([[0, 4], [4, 2], [7, 7]])
 
 
@@ -89,7 +93,7 @@ def arrays(tree):
     ("dense_tx", "sparse_tx"),
     [
         (optax.adagrad(0.1), sparse.lazy(optax.adagrad(0.1))),
-        (sparse.rowwise_adagrad(0.1, 0.1),) * 2,
+        (ROWWISE_ON_TABLES, sparse.lazy(ROWWISE_ON_TABLES)),
     ],
     ids=["lazy", "rowwise"],
 )

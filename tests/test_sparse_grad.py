@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 ROWS = 7
 LOOKUPS = {
     "embed_id": lambda t, i: embed_id(i, t, ignore_label=2),
-    "bag": lambda t, i: embed_bag(i, t, weights=jnp.exp(t[i, 0] / 9), ignore_label=2),
+    "bag": lambda t, i: embed_bag(i, t, weights=jnp.exp(t[i][:, 0] / 9), ignore_label=2),
     "max_bag": lambda t, i: embed_bag(i, t, mode="max", offsets=[0, 1]),
     "take": lambda t, i: jnp.take(t, i - 3, axis=0),
     "take_filled": lambda t, i: jnp.take(t, i + 3, axis=0, fill_value=0),
@@ -152,12 +152,13 @@ def test_a_dense_term_added_to_the_table_gets_its_gradient():
         lambda t: (t[jnp.array([0])] @ t.T).sum(),
         lambda t: (t**2).sum(),
         lambda t: t.sum(),
+        lambda t: t[jnp.arange(3), jnp.array([0, 1, 1])].sum(),
         lambda t: t[:, jnp.array([0])].sum(),
         lambda t: jnp.tanh(t)[jnp.array([0])].sum() + t.max(),
         lambda t: lax.scan(lambda c, row: (c + row.sum(), None), 0.0, t)[0],
         lambda t: lax.fori_loop(0, 2, lambda _, c: (c[0] * 2, c[1] + c[0][1].sum()), (t, 0.0))[1],
     ],
-    ids=["tied", "l2", "sum", "columns", "max", "scanned", "changed_in_a_loop"],
+    ids=["tied", "l2", "sum", "stacked", "columns", "max", "scanned", "changed_in_a_loop"],
 )
 def test_dense_use_is_refused(dense_use):
     def loss(params):
@@ -166,7 +167,8 @@ def test_dense_use_is_refused(dense_use):
     params = {name: {"embedding": jnp.asarray(W)} for name in ("in", "out")}
     with pytest.raises(ValueError, match=r"out/embedding is used other than.*tables=") as refusal:
         sparse.grad(loss)(params)
-    advice = eval(str(refusal.value).split("tables=")[-1].rstrip("."))
+    advice = ["in/embedding"]
+    assert f"tables={advice}" in str(refusal.value)
     assert_close(densified(sparse.grad(loss, tables=advice)(params)), jax.grad(loss)(params))
 
 

@@ -319,3 +319,9 @@ def test_tables_that_read_each_other_are_not_copied(count):
         return temporary_bytes(stepper(tx, factorization_loss), *args, donate_argnums=(0, 1))
 
     assert used(10**4) == used(10**6)
+
+
+def test_rowwise_adagrad_refuses_a_table_it_was_not_told_of():
+    tx = sparse.rowwise_adagrad(0.1, tables="bias/embedding")
+    with pytest.raises(ValueError, match="embedding has a RowGrad, but is not among"):
+        stepper(tx)(start(), tx.init(start()), [0])

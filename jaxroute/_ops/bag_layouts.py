@@ -83,7 +83,8 @@ class Padded:
 
     def reduce(self, reduction: Reduction, per_id: jax.Array) -> jax.Array:
         """Reduces the values of each bag's ids."""
-        return reduction.reduce(per_id, self.axis, initial=reduction.identity(per_id.dtype))
+        identity = reduction.identity(per_id.dtype)
+        return reduction.reduce(per_id, self.axis, initial=identity).astype(per_id.dtype)
 
     def reduce_in_passes(self, lookup: Lookup, members: Members) -> jax.Array:
         """`reduce` of the looked-up rows. XLA:CPU would store them all before reducing."""

@@ -153,6 +153,10 @@ def _embed_bag(
         wide = dtype
     if weights is not None:
         weights = keep_rows(route.selected, weights.astype(np.zeros((), wide).real.dtype))
+        if mode == "sqrtn":
+            # The scale cancels out, and this one keeps the squares from overflowing or vanishing.
+            largest = layout.spread(layout.reduce(MAX, abs(lax.stop_gradient(weights))))
+            weights /= jnp.where(largest > 0, largest, 1)
     forward = partial(
         _forward,
         dtype=wide,

@@ -23,7 +23,8 @@ def sparse_value_and_grad(
 ) -> Callable[..., Any]:
     """`nnx.value_and_grad`, except that tables get a `jaxroute.sparse.RowGrad`.
 
-    Changes to state, such as BatchNorm's statistics and dropout's counts, reach the arguments.
+    Changes to variables, such as BatchNorm's statistics and dropout's counts, reach the arguments.
+    Changes to plain attributes don't, so call `model.eval()` and the like outside `f`.
 
     Args:
       f: The loss. Leave it out to get a decorator.

@@ -14,8 +14,8 @@ from jaxroute._core.platforms import any_along
 from jaxroute.sparse._in_place import computed_before
 from jaxroute.sparse._interpreter import evaluate
 from jaxroute.sparse._row_grad import RowGrad, from_lookups, with_ids
-from jaxroute.sparse._tables import Path, Tables, check_tables, find_tables, name_of
-from jaxroute.sparse._terms import NotSparseError, Term, as_rows
+from jaxroute.sparse._tables import Tables, check_tables, find_tables, name_of
+from jaxroute.sparse._terms import NotSparseError, Term
 
 
 def value_and_grad(
@@ -29,7 +29,7 @@ def value_and_grad(
 
     Args:
       fun: Returns a scalar, or with `has_aux` a pair of a scalar and anything else.
-      tables: A parameter's own name (not a parent's), several names, or a function of
+      tables: A parameter's own name (not a parent's) or its whole path, several, or a function of
         `(path, leaf)` that says whether a parameter is a table.
       has_aux: Whether `fun` returns a pair.
 
@@ -102,7 +102,10 @@ def with_row_grads(
 
     def run(positions: list[int]) -> list[Any]:
         flags = [k in positions for k in range(len(types))]
-        return evaluate(jaxpr, jax.tree.leaves(argument), flags)
+        results = evaluate(jaxpr, jax.tree.leaves(argument), flags)
+        if any(term.coordinates.shape[1] > 1 for k in positions for term in results[k]):
+            raise NotSparseError(None)
+        return results
 
     try:
         results = run(by_terms)
@@ -111,7 +114,8 @@ def with_row_grads(
             try:
                 jax.eval_shape(lambda k=k: run([k]) and None)
             except NotSparseError as error:
-                raise _refusal(op, grads[k][0], error) from None
+                others = [name_of(grads[other][0]) for other in tables if other != k]
+                raise _refusal(op, name_of(grads[k][0]), others, error) from None
         raise
     for k in tables:
         terms = results[k] if k in by_terms else [Term(jnp.zeros((1, 1), jnp.int32), results[k])]
@@ -130,8 +134,7 @@ def with_row_grads(
 
 def _as_row_grad(terms: Sequence[Term], like: Any, loss: list[jax.Array]) -> RowGrad:
     lookups = []
-    for term in terms:
-        coordinates, rows = as_rows(term, like.shape)
+    for coordinates, rows in terms:
         # Made after the loss, the rows can take over its buffers.
         (ids,), _ = computed_before([coordinates[:, 0]], loss)
         rows = keep_rows(ids != NOWHERE, rows)
@@ -140,13 +143,13 @@ def _as_row_grad(terms: Sequence[Term], like: Any, loss: list[jax.Array]) -> Row
     return from_lookups(lookups, like.shape, like.dtype)
 
 
-def _refusal(op: str, path: Path, error: NotSparseError) -> ValueError:
-    name, (eqn,) = name_of(path), error.args
+def _refusal(op: str, name: str, others: list[str], error: NotSparseError) -> ValueError:
+    (eqn,) = error.args
     cause = f" (its gradient comes through `{eqn.primitive.name}`)" if eqn else ""
+    dense = f"pass tables={others}" if others else "use the usual gradient, without sparse.lazy"
     return ValueError(
-        f"{op}: {name} is used other than by looking up whole rows{cause}, as tied output weights "
-        "and an L2 term are. Apply such a term to the looked-up rows, or train this table densely "
-        "by leaving it out of tables: name only the others, or pass a function such as "
-        "tables=lambda path, leaf: 'embedding' in str(path) and "
-        f"{name.removesuffix('/embedding').split('/')[-1]!r} not in str(path)."
+        f"{op}: {name} is used other than by looking up whole rows along its first axis{cause}. "
+        "Apply an L2 term or a slice of columns to the looked-up rows, use ignore_label for a "
+        "padding row, and flatten stacked tables into one. To train this table densely, as tied "
+        f"output weights must be, {dense}."
     )

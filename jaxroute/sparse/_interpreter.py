@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxroute._core.sharding import replicate, vary_together
-from jaxroute.sparse._terms import RULES, NotSparseError, Sum, Term, as_rows, densify
+from jaxroute.sparse._terms import RULES, NotSparseError, Sum, Term, densify
 
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 
@@ -203,11 +203,11 @@ def _shard_map(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[
         results = evaluate(eqn.params["jaxpr"], operands, outputs)
         for k, axes in row_axes.items():
             if axes:
-                shape = open_jaxpr(eqn.params["jaxpr"])[0].outvars[k].aval.shape
-                first_row = lax.axis_index(axes) * shape[0]
-                terms = [as_rows(term, shape) for term in results[k]]
+                rows = open_jaxpr(eqn.params["jaxpr"])[0].outvars[k].aval.shape[0]
+                first_row = lax.axis_index(axes) * rows
                 results[k] = tuple(
-                    vary_together(Term(t.coordinates + first_row, t.values)) for t in terms
+                    vary_together(Term(term.coordinates.at[:, 0].add(first_row), term.values))
+                    for term in results[k]
                 )
         return results
 

@@ -9,7 +9,8 @@ import optax
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, per_row
 from jaxroute.sparse._lazy import holds_row_grads, lazy
-from jaxroute.sparse._tables import Tables, check_tables, find_tables, is_box
+from jaxroute.sparse._row_grad import is_row_grad
+from jaxroute.sparse._tables import Tables, check_tables, find_tables, is_box, name_of
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -56,8 +57,8 @@ def rowwise_adagrad(
         return RowwiseAdagradState(jax.tree.map(unbox_if_reduced, sums, params, is_leaf=is_box))
 
     def unbox_if_reduced(total: Any, param: Any) -> Any:
-        (inside,), (like,) = jax.tree.leaves(total), jax.tree.leaves(param)
-        return total if inside.ndim == jnp.ndim(like) else inside
+        pairs = zip(jax.tree.leaves(total), jax.tree.leaves(param), strict=True)
+        return next((inside for inside, like in pairs if inside.ndim < jnp.ndim(like)), total)
 
     def accumulate(total: jax.Array, grad: jax.Array) -> jax.Array:
         squares = jnp.square(abs(grad).astype(total.dtype))
@@ -78,6 +79,15 @@ def rowwise_adagrad(
     )
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
+        sums = jax.tree.leaves(state[0])  # pyright: ignore[reportIndexIssue]
+        for (path, leaf), total in zip(
+            jax.tree.leaves_with_path(grads, is_leaf=is_row_grad), sums, strict=True
+        ):
+            if is_row_grad(leaf) and total.ndim > 1:
+                raise ValueError(
+                    f"{op}: {name_of(path)} has a RowGrad, but is not among this optimizer's "
+                    "tables. Pass it the same tables as the gradient function."
+                )
         tx = lazy(dense) if holds_row_grads(grads) else dense
         return tx.update(grads, state, params, **extra_args)
 

@@ -51,12 +51,14 @@ def find_tables(op: str, tables: Tables, params: PyTree) -> list[bool]:
         found = [bool(tables(path, leaf)) for path, leaf in leaves]
         missing = []
     else:
-        found = [name in tables for name in own_names]
-        missing = [name for name in tables if name not in own_names]
+        names = [{own, name_of(path)} for own, (path, _) in zip(own_names, leaves, strict=True)]
+        found = [not each.isdisjoint(tables) for each in names]
+        missing = [name for name in tables if not any(name in each for each in names)]
     if missing or not any(found):
+        given = f"tables={missing[0]!r}" if missing else "tables"
         raise ValueError(
-            f"{op}: tables={missing[0] if missing else tables!r} matches no parameter. Pass a "
-            f"parameter's own name, one of {sorted(set(own_names))}, or a function of (path, leaf)."
+            f"{op}: {given} matches no parameter. Pass a parameter's own name, one of "
+            f"{sorted(set(own_names))}, its whole path, or a function of (path, leaf)."
         )
     for (path, leaf), is_table in zip(leaves, found, strict=True):
         if is_table and not getattr(leaf, "shape", ()):

@@ -44,16 +44,6 @@ def densify(terms: Sum, like: Any) -> jax.Array:
     return total
 
 
-def as_rows(term: Term, shape: tuple[int, ...]) -> Term:
-    """The same term, indexed by its first axis alone."""
-    count, axes = term.coordinates.shape
-    if axes == 1:
-        return term
-    rows = jnp.zeros((count, *shape[1:]), term.values.dtype)
-    rows = rows.at[jnp.arange(count), *term.coordinates.T[1:]].set(term.values)
-    return Term(term.coordinates[:, :1], rows)
-
-
 def _at(array: jax.Array, term: Term) -> jax.Array:
     """The part of a dense operand that meets the term's values."""
     if jnp.ndim(array) == 0:
