@@ -98,3 +98,16 @@ def test_linen_model_with_sharding_metadata(axis_type):
         placed = jax.device_put(variables, linen.get_sharding(variables, mesh))
         new = step(placed, jax.device_put(IDS, P("data")))
     assert_close(new, step(variables, IDS))
+
+
+def test_dropout_inside_shard_map_is_that_of_one_device():
+    experts = jaxroute.linen.Experts(lambda: linen.Dropout(0.5, deterministic=False), 2)
+    args, key = (IDS[:, 0] % 2, np.ones((4, 16), np.float32)), jax.random.key(0)
+    variables = experts.init(key, *args)
+
+    def apply(ids, x):
+        return experts.apply(variables, ids, x, rngs={"dropout": key})
+
+    mesh = cpu_mesh(jax.sharding.AxisType.Auto)
+    split = jax.shard_map(apply, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    assert_close(jax.jit(split)(*args), jax.jit(apply)(*args))

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxroute
 from tests.cases import CASES, every_case, inputs, loop_gradient, loss_of
-from tests.helpers import assert_close, grad_of_sum
+from tests.helpers import assert_close, grad_of_sum, normal
 from tests.meshes import both_axis_types, collective_elements, cpu_mesh
 from tests.tactics import forced
 
@@ -45,7 +45,8 @@ def test_only_one_argument_sharded_and_no_mesh_set(case, split):
     mesh = cpu_mesh(AxisType.Explicit)
     args = {"ids": ids, "rows": rows}
     args[split] = place(args[split], batch_specs(args[split]), mesh)
-    gradient = jax.jit(jax.grad(loss_of(case), 1))(args["ids"], (args["rows"], params))
+    placed = jax.device_put(params, NamedSharding(mesh, P())) if not case.core else params
+    gradient = jax.jit(jax.grad(loss_of(case), 1))(args["ids"], (args["rows"], placed))
     assert_close(gradient, loop_gradient(case, ids, (rows, params)))
 
 
@@ -117,14 +118,6 @@ def test_parameters_sharded_too(name, spec, axis_type):
         placed_ids, placed_rows = place((ids, rows), batch_specs((ids, rows)), mesh)
         placed = jax.device_put(params, spec)
         step = jax.jit(jax.grad(loss_of(case), 1))
-        if (
-            axis_type == AxisType.Explicit
-            and name in ("switch_rows", "masked_scan")
-            and "data" in spec
-        ):
-            with pytest.raises(ValueError, match=r"closes over .*reshard"):
-                step(placed_ids, (placed_rows, placed))
-            return
         gradient = step(placed_ids, (placed_rows, placed))
     assert_close(gradient, loop_gradient(case, ids, (rows, params)))
     if axis_type == AxisType.Explicit:
@@ -150,7 +143,10 @@ def test_rows_are_grouped_on_their_own_device(name, manual):
         compiled = (
             jax.jit(jax.grad(loss, 1)).lower(ids, (rows, jax.device_put(params, P()))).compile()
         )
-    assert max(collective_elements(compiled)) <= params.size
+    # Parameter gradients travel, and so does one row, to serve as filler.
+    assert max(collective_elements(compiled)) <= max(
+        params.size, *(x.size // len(x) for x in jax.tree.leaves(rows))
+    )
 
 
 @pytest.mark.parametrize("tactic", ["small", "large"])
@@ -174,3 +170,48 @@ def test_a_device_with_no_rows_to_run_poisons_no_gradient(tactic):
     with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
         args = jax.device_put((np.repeat([-1, 1], 4), np.repeat(np.float32([0, 3]), 4)), P("data"))
         assert_close(jax.jit(jax.grad(loss))(2.0, *args), 3 * 4 / 2)
+
+
+@pytest.mark.parametrize("tactic", ["small", "large"])
+def test_any_row_function_with_the_batch_on_every_explicit_axis(tactic):
+    @forced(tactic)
+    def loss(w, ids, x):
+        def branch(row):
+            return jax.lax.fori_loop(0, 2, lambda _, c: jnp.sin(c + row @ w.T * w[0]), jnp.zeros(2))
+
+        results = (
+            jaxroute.route(ids, lambda p, row: branch(p * row), w, x),
+            jaxroute.switch_rows(ids, [branch, jnp.cos], x),
+            jaxroute.masked_scan(
+                lambda c, row: (branch(c * row),) * 2,
+                x.mean(1),
+                x,
+                ids > 0,
+                reverse=True,
+                masked_output="hold",
+            ),
+        )
+        return sum(y.sum() for y in jax.tree.leaves(results))
+
+    rng = np.random.default_rng(0)
+    w, ids, x = normal(rng, 2, 2), rng.integers(0, 2, (4, 6)), normal(rng, 4, 6, 2)
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        placed = jax.device_put(w, P()), *jax.device_put((ids, x), P("data", "model"))
+        gradient = jax.jit(jax.grad(loss))(*placed)
+    assert_close(gradient, jax.jit(jax.grad(loss))(w, ids, x))
+
+
+def test_a_device_s_own_unused_expert_gets_a_zero_gradient():
+    def loss(w, ids, x):
+        mine = jnp.where(ids == jax.lax.axis_index("data"), 0, -1)
+        routed = jaxroute.route(mine, lambda p, row: jnp.sqrt(p * row), w, x, ignore_label=-1)
+        switched = jaxroute.switch_rows(
+            mine, [lambda row: jnp.sqrt(w[0] * row)], x, ignore_label=-1
+        )
+        return jax.lax.psum((routed + switched).sum(), "data")
+
+    loss = jax.shard_map(
+        loss, mesh=cpu_mesh(AxisType.Auto, (4, 1)), in_specs=(P("data"), P(), P()), out_specs=P()
+    )
+    args = np.float32([1, 1, 1, np.nan]), np.arange(8) % 3, np.ones(8, np.float32)
+    assert_close(jax.jit(jax.grad(loss))(*args), [3, 3, 2, 0])

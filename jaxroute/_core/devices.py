@@ -1,5 +1,6 @@
-"""Running an op on each device's own rows, with control flow that all devices agree on."""
+"""Regrouping each device's own rows, with control flow that all devices agree on."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
 
-from jaxroute._core.arrays import PyTree, keep_rows
+from jaxroute._core.arrays import PyTree, keep_rows, select_rows
 from jaxroute._core.sharding import (
     AxisNames,
     axes_of,
@@ -21,9 +23,59 @@ from jaxroute._core.sharding import (
 
 
 class Devices(NamedTuple):
-    """The named axes along which devices hold different rows. On one device there are none."""
+    """How rows are spread over devices. On one device, and on Auto axes, both fields are empty.
+
+    On Explicit axes only the regrouping of rows runs in a `shard_map`. A user's function stays
+    outside, where it can use whatever it closes over.
+    """
 
     axes: AxisNames
+    """Inside the caller's `shard_map`, the axes along which devices hold different rows."""
+    leading: NamedSharding | None
+    """How Explicit axes split the leading axes that count rows."""
+
+    @classmethod
+    def holding(cls, rows: PyTree, rank: int) -> "Devices":
+        """The devices of `rows`, whose first `rank` axes count rows."""
+        splits = (axes_of(x)[:rank] for x in jax.tree.leaves(rows))
+        leading = max(splits, key=lambda axes: sum(map(len, axes)))
+        sharding = sharding_for(leading, rows) if any(leading) else None
+        return cls(tuple(sorted(varying_axes(rows))), sharding)
+
+    @property
+    def split_axes(self) -> AxisNames:
+        """The Explicit axes of `leading`."""
+        return tuple(jax.tree.leaves(self.leading.spec.partitions)) if self.leading else ()
+
+    @property
+    def size(self) -> int:
+        """Into how many parts `locally` cuts the rows."""
+        return (
+            math.prod(self.leading.mesh.shape[name] for name in self.split_axes)
+            if self.leading
+            else 1
+        )
+
+    def place(self, rows: PyTree) -> PyTree:
+        """Splits all leaves alike, and gathers their other axes."""
+        rows = vary_together(rows)
+        return jax.sharding.reshard(rows, self.leading) if self.leading else replicate(rows)
+
+    def locally(
+        self, fn: Callable[..., PyTree], *args: PyTree, flat_in: bool = True, flat_out: bool = True
+    ) -> PyTree:
+        """Runs `fn` on each device's part of the rows, which lie along one axis if "flat"."""
+        if self.leading is None:
+            return fn(*args)
+        mesh, specs = self.leading.mesh, {True: jax.P(self.split_axes), False: self.leading.spec}
+        args = jax.sharding.reshard(args, NamedSharding(mesh, specs[flat_in]))
+        return jax.shard_map(
+            fn,
+            mesh=mesh,
+            in_specs=specs[flat_in],
+            out_specs=specs[flat_out],
+            axis_names=set(self.split_axes),
+        )(*args)
 
     def switch(
         self, index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any
@@ -44,7 +96,7 @@ class Devices(NamedTuple):
         vmap turns a switch into selects, and keeps the gradient of a branch not taken from all that
         the branch reads, closed-over parameters included.
         """
-        if self.axes or not isinstance(needed, jax.core.Tracer):
+        if self.axes or self.leading or not isinstance(needed, jax.core.Tracer):
             return self.switch(needed, [fn], *operands)
         out = jax.vmap(lambda needed: self.switch(needed, [fn], *operands))(needed[None])
         return jax.tree.map(lambda y: y[0], out)
@@ -66,6 +118,25 @@ class Devices(NamedTuple):
 
         return jax.tree.map(from_donor, filler)
 
+    def frozen_unless(
+        self, is_real: jax.Array, fn: Callable[..., PyTree], *batches: PyTree
+    ) -> Callable[..., PyTree]:
+        """`fn` of one row. A device that runs only borrowed filler trains nothing of its own."""
+        if not self.axes:
+            return fn
+        row = jax.tree.map(lambda x: x[0], batches)
+        converted, closed_over = jax.closure_convert(lambda *row: fn(*row), *row)
+        guarded = [
+            freeze_unless(is_real, x) if varying_axes(x) >= set(self.axes) else x
+            for x in closed_over
+        ]
+        return lambda *row: converted(*row, *guarded)
+
+
+def freeze_unless(is_real: jax.Array, tree: PyTree) -> PyTree:
+    """The same values, through which no gradient flows unless `is_real`."""
+    return select_rows(is_real, tree, lax.stop_gradient(tree))
+
 
 def switch_or_zeros(
     index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any
@@ -79,28 +150,3 @@ def switch_or_zeros(
         return lax.switch(index, [zeros, *branches], *operands)
     # An eager `lax.switch` would compile on every call.
     return [zeros, *branches][int(index)](*operands)
-
-
-def per_device(fn: Callable[..., PyTree], rows: PyTree, rank: int, shared: PyTree = None) -> PyTree:
-    """Calls `fn(devices, rows, shared)` on each device's part of `rows`' first `rank` axes.
-
-    Whatever else Explicit axes split is gathered, so `fn` sees whole rows and whole parameters.
-    """
-
-    def on_device(rows: PyTree, shared: PyTree) -> PyTree:
-        rows, shared = vary_together((rows, shared))
-        return fn(Devices(tuple(sorted(varying_axes(rows)))), rows, shared)
-
-    leading = max(
-        (axes_of(x)[:rank] for x in jax.tree.leaves(rows)), key=lambda axes: sum(map(len, axes))
-    )
-    sharding = sharding_for(leading, rows)
-    if sharding is None or not any(leading):
-        return on_device(*replicate((rows, shared)))
-    return jax.shard_map(
-        on_device,
-        mesh=sharding.mesh,
-        in_specs=(sharding.spec, jax.P()),
-        out_specs=sharding.spec,
-        axis_names={name for axis in leading for name in axis},
-    )(jax.sharding.reshard(rows, sharding), replicate(shared))

@@ -8,7 +8,6 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._core.sharding import axes_of, replicate
 
 # An element-wise operation takes about as long as this many multiply-adds of a matrix product.
 ELEMENT_COST = 8
@@ -31,29 +30,11 @@ def one_row(tree: PyTree, rank: int) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), tree)
 
 
-def describe(
-    op: str, fn: Callable[..., Any], batch: PyTree, *row_types: PyTree
-) -> tuple[PyTree, int]:
+def describe(fn: Callable[..., Any], *row_types: PyTree) -> tuple[PyTree, int]:
     """Returns the types of `fn`'s result, and roughly how many multiply-adds it costs."""
     # JAX caches traces by function, which would miss a change to what `fn` closes over.
     jaxpr, result = jax.make_jaxpr(lambda *row: fn(*row), return_shape=True)(*row_types)
-    for array in jaxpr.consts:
-        if _mesh_axes(array) & _mesh_axes(batch):
-            raise ValueError(
-                f"{op}: a function closes over {jax.typeof(array)}, which is split over the same "
-                "Explicit mesh axis as the batch, but each device runs its rows alone. Gather it "
-                "first with jax.sharding.reshard(array, jax.P())."
-            )
     return result, max(_cost(jaxpr), 1)
-
-
-def _mesh_axes(tree: PyTree) -> set[str]:
-    return {name for leaf in jax.tree.leaves(tree) for axis in axes_of(leaf) for name in axis}
-
-
-def over_rows(fn: Callable[..., PyTree], in_axes: Any = 0) -> Callable[..., PyTree]:
-    """vmaps a function of one row. Its result is whole, however its parameters are split."""
-    return jax.vmap(lambda *row: replicate(fn(*row)), in_axes)
 
 
 def _cost(jaxpr: Any) -> int:
@@ -70,23 +51,3 @@ def _cost(jaxpr: Any) -> int:
         else:
             total += max(inner * eqn.params.get("length", 1), size * ELEMENT_COST)
     return total
-
-
-def rebound(fn: Callable[..., PyTree], *batches: PyTree) -> Callable[..., PyTree]:
-    """`fn`, with the arrays that it closes over brought into the current `shard_map`.
-
-    Left typed by the mesh outside, they would break the backward pass of a branch or a loop.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.manual_axes:
-        return fn
-    converted, closed_over = jax.closure_convert(
-        lambda *row: fn(*row), *jax.tree.map(lambda x: x[0], batches)
-    )
-    inside = [
-        x
-        if jax.typeof(x).sharding.mesh == mesh
-        else jax.sharding.reshard(x, jax.typeof(x).sharding.spec)
-        for x in closed_over
-    ]
-    return lambda *row: converted(*row, *inside)

@@ -35,7 +35,8 @@ def run_experts(
     ignore_label: int | None,
 ) -> PyTree:
     """Routes rows through `expert(state, number, row)`."""
-    rows = {"number": number_rows(row_shape(ids, weights)), "x": as_tree("Experts", "x", x)}
+    x = as_tree("Experts", "x", x)
+    rows = {"number": number_rows(row_shape(ids, weights), x), "x": x}
     return route(
         ids,
         lambda state, row: expert(state, row["number"], row["x"]),

@@ -5,10 +5,16 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxroute._core.arrays import PyTree
+from jaxroute._core.sharding import varying_axes
 
-def number_rows(shape: tuple[int, ...]) -> jax.Array:
-    """A different number for each position, to fold into a random key."""
-    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+def number_rows(shape: tuple[int, ...], rows: PyTree = None) -> jax.Array:
+    """A different number for each position, and for each device that holds other `rows`."""
+    numbers = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    if axes := tuple(sorted(varying_axes(rows))):
+        numbers += (jax.lax.axis_index(axes) * numbers.size).astype(jnp.uint32)
+    return numbers
 
 
 def changed_state_error(layer: str, what: str) -> ValueError:

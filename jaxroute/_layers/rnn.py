@@ -48,7 +48,8 @@ def run_rnn(
         x, kept = jnp.moveaxis(x, 0, rank), jnp.moveaxis(kept, 0, rank)
     batch = list(kept.shape[:-1])
     if seq_lengths is not None:
-        lengths = jnp.asarray(as_integers("MaskedRNN", "seq_lengths", seq_lengths), jnp.int32)
+        lengths = as_integers("MaskedRNN", "seq_lengths", seq_lengths)
+        lengths = as_array("MaskedRNN", "seq_lengths", lengths).astype(jnp.int32)
         if list(lengths.shape) != batch:
             raise ValueError(
                 f"MaskedRNN: seq_lengths has shape {lengths.shape}, but needs {batch}."
@@ -65,7 +66,7 @@ def run_rnn(
     carry, x, kept = jax.tree.map(
         lambda a: a.reshape(math.prod(batch), *a.shape[rank:]), (carry, x, kept)
     )
-    xs = number_rows(kept.shape), x
+    xs = number_rows(kept.shape, x), x
     result = masked_scan(lambda c, step: cell(step[0], c, step[1]), carry, xs, kept, **scan_options)
     carry, ys = jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), result)
     return carry, jax.tree.map(lambda y: jnp.moveaxis(y, rank, 0), ys) if time_major else ys

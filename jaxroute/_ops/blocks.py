@@ -11,11 +11,12 @@ from jax import lax
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, is_inexact
 from jaxroute._core.derivatives import recomputed
-from jaxroute._core.devices import Devices, per_device
+from jaxroute._core.devices import Devices
 from jaxroute._core.ids import Ids, Route
 from jaxroute._core.regroup import Placement, combine, dispatch
 from jaxroute._core.row_functions import one_row
 from jaxroute._core.rows import add_rows, take_rows
+from jaxroute._core.sharding import shard_count
 
 # What a turn of the CPU's loop costs, in multiply-adds: a fixed part, and a part for each
 # parameter, which is read twice and whose gradient is added up.
@@ -80,13 +81,7 @@ def loop_over_blocks(
     wide = list(map(widened, closed_over))
 
     def turn(step: PyTree) -> PyTree:
-        return run(
-            *step,
-            *(
-                w.astype(x.dtype) if is_inexact(x) else w
-                for w, x in zip(wide, closed_over, strict=True)
-            ),
-        )
+        return run(*step, *map(narrowed, wide, closed_over))
 
     # By default the backward pass would keep a copy of the parameters for each block.
     return combine(
@@ -101,6 +96,11 @@ def widened(parameter: jax.Array) -> jax.Array:
     )
 
 
+def narrowed(wide: jax.Array, like: jax.Array) -> jax.Array:
+    """Undoes `widened`."""
+    return wide.astype(like.dtype) if is_inexact(like) else wide
+
+
 @partial(jax.jit, static_argnames=("groups", "one_each"))
 def choices_of(ids: Ids, groups: int, one_each: bool) -> Route:
     """The route as `[..., k]`, where k is 1 if ids has one entry for each row."""
@@ -108,26 +108,28 @@ def choices_of(ids: Ids, groups: int, one_each: bool) -> Route:
 
 
 def run_routed(
-    run: Callable[[Devices, Route, PyTree, PyTree], PyTree],
-    route: Route,
-    x: PyTree,
-    result: PyTree,
-    params: PyTree = None,
+    run: Callable[[Devices, Route, PyTree], PyTree], route: Route, x: PyTree, result: PyTree
 ) -> PyTree:
-    """Calls `run` on each device's rows, flattened, and blanks the ignored and the bad.
+    """Calls `run` on the rows, flattened, and blanks the ignored and the bad.
 
-    `route` is `[..., k]`. `run` gets `[rows, k]`, `[rows, ...]` and `params`, and returns
-    `[rows, k, ...]`.
+    `route` is `[..., k]`. `run` gets `[rows, k]` and `[rows, ...]`, and returns `[rows, k, ...]`.
     """
-    rank = route.target.ndim - 1
-
-    def on_device(devices: Devices, operands: tuple[Route, PyTree], params: PyTree) -> PyTree:
-        shape = operands[0].target.shape
-        count = math.prod(shape[:-1])
-        flat = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[rank:]), operands)
-        out = jax.tree.map(flat[0].blank_unselected, run(devices, *flat, params))
-        return jax.tree.map(lambda y: y.reshape(*shape, *y.shape[2:]), out)
-
     if route.target.size == 0:
         return jax.tree.map(lambda y: jnp.zeros(route.target.shape + y.shape, y.dtype), result)
-    return per_device(on_device, (route, x), rank, params)
+    rank = route.target.ndim - 1
+    devices = Devices.holding((route, x), rank)
+    route, x = devices.place((route, x))
+    local_shape = [
+        size // shard_count(route.target, axis) for axis, size in enumerate(route.target.shape)
+    ]
+
+    def flatten(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda a: a.reshape(math.prod(local_shape[:-1]), *a.shape[rank:]), tree)
+
+    def finish(route: Route, out: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda y: route.blank_unselected(y).reshape(*local_shape, *y.shape[2:]), out
+        )
+
+    route, x = devices.locally(flatten, (route, x), flat_in=False)
+    return devices.locally(finish, route, run(devices, route, x), flat_out=False)

@@ -18,11 +18,12 @@ from jaxroute._core.arrays import (
     select_rows,
 )
 from jaxroute._core.derivatives import recomputed
-from jaxroute._core.devices import Devices, per_device
-from jaxroute._core.platforms import on_cpu, on_one_cpu
+from jaxroute._core.devices import Devices
+from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows, rebound
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row
 from jaxroute._core.rows import take_rows
+from jaxroute._core.sharding import shard_like
 from jaxroute._ops.embed_id import embed_id
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -78,29 +79,28 @@ def masked_scan(
         )
     check_leading_axes("masked_scan", "xs", xs, mask.shape, "the shape of mask")
     check_leading_axes("masked_scan", "init", init, mask.shape[:1], "the batch size of mask")
-    result, row_cost = describe(
-        "masked_scan", f, (init, xs, mask), one_row(init, 1), one_row(xs, 2)
-    )
+    result, row_cost = describe(f, one_row(init, 1), one_row(xs, 2))
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError("masked_scan: f must return a pair (carry, y).")
     check_alike("masked_scan", "(init, the carry from f)", [one_row(init, 1), result[0]])
     if mask.size == 0:
         return init, jax.tree.map(lambda y: jnp.zeros(mask.shape + y.shape, y.dtype), result[1])
 
-    def on_device(
-        devices: Devices, operands: tuple[PyTree, PyTree, jax.Array], _: None
-    ) -> tuple[PyTree, PyTree]:
-        widths = _widths(len(operands[2]), row_cost)
-        step = rebound(f, operands[0], _flat(operands[1]))
-        run = every_step = partial(_scan_every_step, step, reverse, devices)
-        if len(widths) > 1:
-            kept_steps = partial(_scan_kept_steps, step, reverse, devices, widths)
-            # Rows that are known to be on this device can be sorted without gathering the batch.
-            run = partial(on_cpu if devices.axes else on_one_cpu, kept_steps, every_step)
-        carry, ys = run(*operands)
-        return carry, _hold(ys, operands[2], reverse) if masked_output == "hold" else ys
-
-    return per_device(on_device, (init, xs, mask), 1)
+    devices = Devices.holding((init, xs, mask), 1)
+    init, xs, mask = devices.place((init, xs, mask))
+    f, widths = (
+        devices.frozen_unless(mask.any(), f, init, jax.tree.map(lambda x: x[:, 0], xs)),
+        _widths(len(mask), row_cost),
+    )
+    run = every_step = partial(_scan_every_step, f, reverse, devices)
+    if len(widths) > 1:
+        run = partial(
+            on_one_cpu, partial(_scan_kept_steps, f, reverse, devices, widths), every_step
+        )
+    carry, ys = run(init, xs, mask)
+    return carry, devices.locally(
+        partial(_hold, reverse), ys, mask
+    ) if masked_output == "hold" else ys
 
 
 def _widths(batch: int, row_cost: int) -> list[int]:
@@ -115,16 +115,17 @@ def _flat(tree: PyTree) -> PyTree:
 
 def _filler(devices: Devices, init: PyTree, xs: PyTree, mask: jax.Array, reverse: bool) -> PyTree:
     """The carry and input of some row's first kept step, on which `f` really is evaluated."""
-    step = mask.size - 1 - jnp.argmax(mask.ravel()[::-1]) if reverse else jnp.argmax(mask)
-    filler = filler_from(init, step // mask.shape[1]), filler_from(_flat(xs), step)
-    return devices.borrow_unless(mask.any(), filler)
+    row = jnp.argmax(mask.any(1))
+    carry, steps, kept = filler_from((init, xs, mask), row)
+    step = len(kept) - 1 - jnp.argmax(kept[::-1]) if reverse else jnp.argmax(kept)
+    return devices.borrow_unless(mask.any(), (carry, filler_from(steps, step)))
 
 
 def _step(
     f: Step, filler: PyTree, carry: PyTree, x: PyTree, kept: jax.Array
 ) -> tuple[PyTree, PyTree]:
-    new, y = over_rows(lambda _, row: f(*row))(kept, select_rows(kept, (carry, x), filler))
-    return select_rows(kept, new, carry), y
+    new, y = jax.vmap(lambda _, row: f(*row))(kept, select_rows(kept, (carry, x), filler))
+    return jax.tree.map(shard_like, select_rows(kept, new, carry), carry), y
 
 
 def _scan_every_step(
@@ -191,7 +192,7 @@ def _scan_kept_steps(
     return carry, jax.tree.map(lambda y: y.reshape(batch, time, *y.shape[2:]), combine(steps, ys))
 
 
-def _hold(ys: PyTree, mask: jax.Array, reverse: bool) -> PyTree:
+def _hold(reverse: bool, ys: PyTree, mask: jax.Array) -> PyTree:
     step = jnp.arange(mask.size, dtype=jnp.int32).reshape(mask.shape)
     none, latest = (mask.size, lax.cummin) if reverse else (-1, lax.cummax)
     source = latest(jnp.where(mask, step, none), 1, reverse=reverse)

@@ -19,17 +19,19 @@ from jaxroute._core.arrays import (
     per_row,
     select_rows,
 )
-from jaxroute._core.devices import Devices, switch_or_zeros
+from jaxroute._core.devices import Devices, freeze_unless, switch_or_zeros
 from jaxroute._core.ids import Route, check_ids
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows, rebound
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row
 from jaxroute._core.rows import take_rows
+from jaxroute._core.sharding import replicate, vary_together
 from jaxroute._ops.blocks import (
     block_size,
     choices_of,
     group_into_blocks,
     loop_over_blocks,
+    narrowed,
     run_routed,
     widened,
 )
@@ -87,11 +89,9 @@ def route(
         shape, source = shape[:-1], "the shape of ids without its last axis"
     check_leading_axes("route", "x", x, shape, source)
 
-    result, row_cost = describe(
-        "route", expert, (checked, x), one_row(params, 1), one_row(x, len(shape))
-    )
+    result, row_cost = describe(expert, one_row(params, 1), one_row(x, len(shape)))
     choices = choices_of(checked, experts, weights is None)
-    out = run_routed(partial(_run, expert, row_cost), choices, x, result, params)
+    out = run_routed(partial(_run, expert, params, row_cost), choices, x, result)
     if weights is None:
         return jax.tree.map(lambda y: y.squeeze(len(shape)), out)
     return _weighted_sum(choices, weights, out)
@@ -131,45 +131,55 @@ def _params_of(params: PyTree, group: jax.Array) -> PyTree:
 
 
 def _run(
-    expert: Expert, row_cost: int, devices: Devices, choices: Route, rows: PyTree, params: PyTree
+    expert: Expert, params: PyTree, row_cost: int, devices: Devices, choices: Route, rows: PyTree
 ) -> PyTree:
-    items, experts = choices.target.size, len(jax.tree.leaves(params)[0])
+    (_, k), experts = choices.target.shape, len(jax.tree.leaves(params)[0])
+    items, any_selected = choices.target.size // devices.size, choices.selected.any()
     parameters = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params))
-    expert = rebound(expert, params, rows)
-    on_block, any_selected = over_rows(expert, (None, 0)), choices.selected.any()
+    params = jax.tree.map(lambda p: vary_together((p, any_selected))[0], replicate(params))
+    expert = devices.frozen_unless(any_selected, expert, params, rows)
+    on_block = jax.vmap(expert, (None, 0))
 
-    def filler(choices: Route, rows: PyTree) -> tuple[jax.Array, PyTree]:
-        """An expert, and a row that it really gets."""
-        item, k = jnp.argmax(choices.selected), choices.target.shape[1]
-        own = filler_from(choices.target.ravel(), item), filler_from(rows, item // k)
-        return devices.borrow_unless(any_selected, own)
+    def run_where(real: jax.Array, fn: Expert, group: jax.Array, slots: PyTree) -> PyTree:
+        """Runs `fn` on every slot. Those that aren't real get an expert and a row that it has."""
+        row = jnp.argmax(choices.selected.any(1))
+        filler = (
+            filler_from(choices.target.max(1, where=choices.selected, initial=0), row),
+            filler_from(rows, row),
+        )
+        group, slots = select_rows(
+            real, (group, slots), devices.borrow_unless(any_selected, filler)
+        )
+        own = _params_of(freeze_unless(any_selected, params) if devices.axes else params, group)
+        return devices.switch(any_selected, [jax.vmap(fn)], own, slots)
 
     def one_by_one(choices: Route, rows: PyTree) -> PyTree:
-        each = jax.tree.map(lambda x: jnp.repeat(x, choices.target.shape[1], axis=0), rows)
-        pairs = choices.target.ravel(), each
-        group, each = select_rows(choices.selected.ravel(), pairs, filler(choices, rows))
-        out = devices.switch(any_selected, [over_rows(expert)], _params_of(params, group), each)
-        return jax.tree.map(lambda y: y.reshape(*choices.target.shape, *y.shape[1:]), out)
+        def spread(choices: Route, rows: PyTree) -> PyTree:
+            each = jax.tree.map(lambda x: jnp.repeat(x, k, axis=0), rows)
+            return choices.selected.ravel(), choices.target.ravel(), each
+
+        def regroup(out: PyTree) -> PyTree:
+            return jax.tree.map(lambda y: y.reshape(items // k, k, *y.shape[1:]), out)
+
+        real, group, each = devices.locally(spread, choices, rows)
+        return devices.locally(regroup, run_where(real, expert, group, each))
 
     def all_blocks_at_once(choices: Route, rows: PyTree) -> PyTree:
-        blocks = group_into_blocks(
-            choices, experts, block_size(items, experts, items / experts / 2)
-        )
-        group, slots = blocks.group, dispatch(blocks.placement, rows)
-        if devices.axes:
-            group, slots = select_rows(any_selected, (group, slots), filler(choices, rows))
-        out = devices.switch(any_selected, [jax.vmap(on_block)], _params_of(params, group), slots)
-        return combine(blocks.placement, out)
+        def group(choices: Route, rows: PyTree) -> PyTree:
+            blocks = group_into_blocks(
+                choices, experts, block_size(items, experts, items / experts / 2)
+            )
+            return blocks, dispatch(blocks.placement, rows)
+
+        blocks, slots = devices.locally(group, choices, rows)
+        out = run_where(blocks.occupied, on_block, blocks.group, slots)
+        return devices.locally(combine, blocks.placement, out)
 
     def block_by_block(choices: Route, rows: PyTree) -> PyTree:
         wide = jax.tree.map(widened, params)
 
         def run_block(group: jax.Array, occupied: jax.Array, rows: PyTree) -> PyTree:
-            own = jax.tree.map(
-                lambda p, like: p.astype(like.dtype) if is_inexact(p) else p,
-                _params_of(wide, group),
-                params,
-            )
+            own = jax.tree.map(narrowed, _params_of(wide, group), params)
             return switch_or_zeros(occupied.astype(jnp.int32), [on_block], own, rows)
 
         return loop_over_blocks(run_block, choices, rows, experts, row_cost, parameters)

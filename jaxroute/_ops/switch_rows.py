@@ -13,7 +13,7 @@ from jaxroute._core.devices import Devices, switch_or_zeros
 from jaxroute._core.ids import Route, check_ids
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row, over_rows, rebound
+from jaxroute._core.row_functions import check_leading_axes, describe, one_row
 from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed
 
 Branch = Callable[[Any], Any]
@@ -49,10 +49,7 @@ def switch_rows(
     shape = checked.values.shape
     check_leading_axes("switch_rows", "x", x, shape, "the shape of ids")
     results, costs = zip(
-        *(
-            describe("switch_rows", branch, (checked, x), one_row(x, len(shape)))
-            for branch in branches
-        ),
+        *(describe(branch, one_row(x, len(shape))) for branch in branches),
         strict=True,
     )
     check_alike("switch_rows", "the result of branches", results)
@@ -63,45 +60,46 @@ def switch_rows(
 
 
 def _run(
-    row_branches: Sequence[Branch],
-    total_cost: int,
-    devices: Devices,
-    route: Route,
-    rows: PyTree,
-    _: None,
+    branches: Sequence[Branch], total_cost: int, devices: Devices, route: Route, rows: PyTree
 ) -> PyTree:
-    count, branches = len(route.target), [over_rows(rebound(f, rows)) for f in row_branches]
+    count = len(route.target) // devices.size
 
     def branch_by_branch(run: Callable[..., PyTree], route: Route, rows: PyTree) -> PyTree:
         out = None
         for k, branch in enumerate(branches):
             own = route.target[:, 0] == k
             filler = devices.borrow_unless(own.any(), filler_from(rows, jnp.argmax(own)))
-            part = run(branch, own, rows, filler)
+            part = run(jax.vmap(devices.frozen_unless(own.any(), branch, rows)), own, rows, filler)
             out = part if out is None else select_rows(own, part, out)
         return jax.tree.map(lambda y: y[:, None], out)
+
+    def without_branching(branch: Branch, own: jax.Array, *operands: PyTree) -> PyTree:
+        return devices.run_and_select(own.any(), partial(_on_all_rows, branch), own, *operands)
 
     def on_smallest_batch(branch: Branch, own: jax.Array, *operands: PyTree) -> PyTree:
         """Runs on a batch with room for an even load, on all rows if that's too small, or not."""
         room = min(-(-3 * count // (2 * len(branches))), count)
         # Otherwise the small batch would pay for the large one's saved activations.
         runs = [
-            recomputed(partial(run, branch))
-            for run in (partial(_on_gathered_rows, room), _on_all_rows)
+            recomputed(partial(_on_gathered_rows, devices, room, branch)),
+            recomputed(
+                lambda *operands: devices.locally(lambda y: y, _on_all_rows(branch, *operands))
+            ),
         ]
-        size = own.any().astype(jnp.int32) + (own.sum() > room).astype(jnp.int32)
-        return devices.switch(size, runs, own, *operands)
+        load = devices.locally(lambda own: own.sum(keepdims=True), own).max()
+        return devices.switch(
+            (load > 0).astype(jnp.int32) + (load > room).astype(jnp.int32), runs, own, *operands
+        )
 
     def block_by_block(route: Route, rows: PyTree) -> PyTree:
         def run_block(group: jax.Array, occupied: jax.Array, rows: PyTree) -> PyTree:
-            return switch_or_zeros(jnp.where(occupied, group + 1, 0), branches, rows)
+            return switch_or_zeros(
+                jnp.where(occupied, group + 1, 0), list(map(jax.vmap, branches)), rows
+            )
 
         # Every turn adds up the gradients of all branches, whose cost stands in for their size.
         row_cost = -(-total_cost // len(branches))
         return loop_over_blocks(run_block, route, rows, len(branches), row_cost, total_cost // 3)
-
-    def without_branching(branch: Branch, own: jax.Array, *operands: PyTree) -> PyTree:
-        return devices.run_and_select(own.any(), partial(_on_all_rows, branch), own, *operands)
 
     if count * total_cost <= MOST_UNGROUPED_COST:
         return branch_by_branch(without_branching, route, rows)
@@ -118,9 +116,13 @@ def _on_all_rows(branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree) -
 
 
 def _on_gathered_rows(
-    room: int, branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree
+    devices: Devices, room: int, branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree
 ) -> PyTree:
-    real = jnp.arange(room, dtype=jnp.int32) < own.sum(dtype=jnp.int32)
-    placement = Placement.of(jnp.argsort(~own)[:room].astype(jnp.int32), real, own[:, None])
-    out = _on_all_rows(branch, real, dispatch(placement, rows), filler)
-    return jax.tree.map(lambda y: y[:, 0], combine(placement, out))
+    def gather(own: jax.Array, rows: PyTree) -> tuple[Placement, PyTree]:
+        real = jnp.arange(room, dtype=jnp.int32) < own.sum(dtype=jnp.int32)
+        placement = Placement.of(jnp.argsort(~own)[:room].astype(jnp.int32), real, own[:, None])
+        return placement, dispatch(placement, rows)
+
+    placement, slots = devices.locally(gather, own, rows)
+    out = devices.locally(combine, placement, _on_all_rows(branch, placement.real, slots, filler))
+    return jax.tree.map(lambda y: y[:, 0], out)

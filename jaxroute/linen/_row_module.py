@@ -13,7 +13,7 @@ from jaxroute._layers.numbering import changed_state_error
 def row_module(parent: linen.Module, module: linen.Module) -> Callable[..., Any]:
     """Returns `apply(variables, numbers, *args)`, where `numbers` are folded into every stream."""
     assert parent.scope is not None
-    keys = {name: parent.make_rng(name) for name in parent.scope.rngs if name != "params"}
+    keys = {name: parent.make_rng(name) for name in parent.scope.rngs}
 
     def apply(variables: PyTree, numbers: list[jax.Array], *args: Any, **kwargs: Any) -> Any:
         rngs = keys

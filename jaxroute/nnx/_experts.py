@@ -42,6 +42,11 @@ class Experts(nnx.Module):
         **expert_options: Any,
     ) -> PyTree:
         """Runs each row through its experts, as `jaxroute.route` does."""
+        if any(isinstance(option, nnx.Rngs | nnx.RngStream) for option in expert_options.values()):
+            raise TypeError(
+                "Experts: an expert can't take rngs when it is called. Give its Dropout the rngs "
+                "that make_expert receives."
+            )
         expert = RowModule("Experts", self.experts)
         out = run_experts(
             partial(expert, **expert_options), expert.state, ids, x, weights, self.ignore_label
