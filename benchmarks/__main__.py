@@ -6,7 +6,7 @@ import os
 import pkgutil
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks import suites
+from benchmarks import report, suites
 from benchmarks.runner import run_suite
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
@@ -15,11 +15,14 @@ SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 def main() -> None:
     """Runs each suite in a fresh process, so that none inherits another's allocator state."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all but sweep"
+    )
     parser.add_argument("-k", default="", metavar="REGEX", help="run only work named like this")
     parser.add_argument(
         "--stock-allocator", action="store_true", help="let malloc return memory between calls"
     )
+    parser.add_argument("--chart", metavar="FILE", help="draw the headline rows; needs matplotlib")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}")
@@ -31,9 +34,14 @@ def main() -> None:
         os.environ["MALLOC_ARENA_MAX"] = "1"
     # PyTorch shares the GPU with JAX.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    for suite in arguments.suites or SUITES:
+    rows = []
+    for suite in arguments.suites or [suite for suite in SUITES if suite != "sweep"]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(run_suite, suite, arguments.k).result()
+            rows += pool.submit(run_suite, suite, arguments.k).result()
+    print(f"\n### Worst against the best peer\n\n{report.HEADER}")
+    print(*map(report.format_row, report.worst(rows, 12)), sep="\n")
+    if arguments.chart:
+        report.draw_chart(rows, arguments.chart)
 
 
 if __name__ == "__main__":

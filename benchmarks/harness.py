@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 ROUNDS = 5
-BURST_SECONDS = 0.03
+BURST_SECONDS = 0.02
 # The idle threads of PyTorch and Paddle spin for a while, and would slow whoever comes next.
 PAUSE_SECONDS = 0.1
 

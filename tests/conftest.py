@@ -1,7 +1,11 @@
+import gc
 import os
 
 # Nearly all test time is compilation of tiny programs, which LLVM's optimizer would only slow.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
+)
 # Test workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -9,6 +13,9 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Tracing makes many long-lived objects, and source locations that no test reads.
+gc.set_threshold(100_000)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -83,6 +83,16 @@ def test_sparse_step_stays_sharded_and_moves_no_table(tx, loss, layout, axis_typ
     assert small.memory_analysis().temp_size_in_bytes == large.memory_analysis().temp_size_in_bytes
 
 
+@both_axis_types
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_single_id_moves_no_table(shape, axis_type):
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        args = *placed(ADAM, P("model"), 4096)[:2], np.full(shape, 4000, np.int32)
+        compiled = jax.jit(stepper(ADAM, lookup_loss)).lower(*args).compile()
+        assert_close(compiled(*args)[2], lookup_loss(start(4096), args[2]))
+    assert max(collective_elements(compiled)) <= 2 * WIDTH
+
+
 def summed_over_devices(params, ids):
     return jax.lax.psum(lookup_loss(params, ids), "data")
 

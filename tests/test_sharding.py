@@ -143,9 +143,9 @@ def test_rows_are_grouped_on_their_own_device(name, manual):
         compiled = (
             jax.jit(jax.grad(loss, 1)).lower(ids, (rows, jax.device_put(params, P()))).compile()
         )
-    # Parameter gradients travel, and so does one row, to serve as filler.
+    # Parameter gradients travel, and so does the gather of two rows that fetches the filler.
     assert max(collective_elements(compiled)) <= max(
-        params.size, *(x.size // len(x) for x in jax.tree.leaves(rows))
+        params.size, *(2 * x.size // len(x) for x in jax.tree.leaves(rows))
     )
 
 

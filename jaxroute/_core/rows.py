@@ -2,9 +2,17 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxroute._core.arrays import accumulator_dtype
-from jaxroute._core.sharding import axes_of, partitioned, replicate, shard_count, zeros_like
+from jaxroute._core.sharding import (
+    axes_of,
+    may_be_split,
+    partitioned,
+    replicate,
+    shard_count,
+    zeros_like,
+)
 
 
 def take_rows(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -12,8 +20,13 @@ def take_rows(table: jax.Array, index: jax.Array) -> jax.Array:
     if table.shape[0] == 0:
         return jnp.zeros(index.shape + table.shape[1:], table.dtype)
 
+    # XLA turns a gather of one row into a slice, for which it would collect a split table.
+    is_lone = index.size == 1 and may_be_split(table)
+
     def gather(table: jax.Array, index: jax.Array) -> jax.Array:
-        return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
+        wanted = jnp.stack([index, jnp.zeros_like(index)]) if is_lone else index
+        rows = jnp.asarray(table).at[wanted].get(mode="clip", wrap_negative_indices=False)
+        return lax.optimization_barrier(rows)[0] if is_lone else rows
 
     return partitioned(gather, axes_of(index) + axes_of(table)[1:], table, index)
 

@@ -185,4 +185,4 @@ class Runs(NamedTuple):
         if bags == 1:
             return totals
         turns = -(-pieces_through[-1] // per_turn)
-        return lax.fori_loop(*vary_together((jnp.int32(0), turns)), one_turn, totals)
+        return lax.fori_loop(vary_together((jnp.int32(0), turns))[0], turns, one_turn, totals)

@@ -56,15 +56,17 @@ def embed_bag(
       >>> embed_bag([[0, 1], [2, -1]], table, ignore_label=-1).tolist()
       [[2.0, 3.0], [5.0, 6.0]]
     """
-    table, ids = check_table("embed_bag", table), as_integers("embed_bag", "ids", ids)
+    table, values = check_table("embed_bag", table), as_integers("embed_bag", "ids", ids)
     starts, used = None, True
     if offsets is not None:
-        starts, used = _check_offsets(offsets, ids.shape, include_last_offset)
+        starts, used = _check_offsets(offsets, values.shape, include_last_offset)
     elif include_last_offset:
         raise ValueError("embed_bag: include_last_offset=True needs offsets, but none were given.")
-    elif ids.ndim == 0:
+    elif values.ndim == 0:
         raise ValueError("embed_bag: ids is a scalar, but needs the shape [..., length].")
-    checked = check_ids("embed_bag", ids, table.shape[0], ignore_label, of="table rows", used=used)
+    checked = check_ids(
+        "embed_bag", values, table.shape[0], ignore_label, of="table rows", used=used
+    )
     if weights is not None:
         weights = as_array("embed_bag", "weights", weights)
     if mode not in ("sum", "mean", "sqrtn", "max"):
@@ -141,8 +143,8 @@ def _embed_bag(
     layout: Padded | Runs = Padded(route.target.ndim - 1)
     if offsets is not None:
         # A run may cross from one device's ids into another's.
-        route, weights, offsets = replicate((route, weights, offsets))
-        layout = Runs.from_offsets(offsets, len(route.target), include_last_offset)
+        route, weights = replicate((route, weights))
+        layout = Runs.from_offsets(replicate(offsets), len(route.target), include_last_offset)
         target = jnp.where(layout.unused, NOWHERE, route.target)
         route = Route(target, route.selected & ~layout.unused, route.ignored | layout.unused)
         bad_offsets = layout.bad

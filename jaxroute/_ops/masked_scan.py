@@ -88,6 +88,19 @@ def masked_scan(
 
     devices = Devices.holding((init, xs, mask), 1)
     init, xs, mask = devices.place((init, xs, mask))
+    return _run(f, init, xs, mask, reverse, masked_output == "hold", row_cost, devices)
+
+
+def _run(
+    f: Step,
+    init: PyTree,
+    xs: PyTree,
+    mask: Any,
+    reverse: bool,
+    hold: bool,
+    row_cost: int,
+    devices: Devices,
+) -> tuple[PyTree, PyTree]:
     f, widths = (
         devices.frozen_unless(mask.any(), f, init, jax.tree.map(lambda x: x[:, 0], xs)),
         _widths(len(mask), row_cost),
@@ -98,9 +111,7 @@ def masked_scan(
             on_one_cpu, partial(_scan_kept_steps, f, reverse, devices, widths), every_step
         )
     carry, ys = run(init, xs, mask)
-    return carry, devices.locally(
-        partial(_hold, reverse), ys, mask
-    ) if masked_output == "hold" else ys
+    return carry, devices.locally(partial(_hold, reverse), ys, mask) if hold else ys
 
 
 def _widths(batch: int, row_cost: int) -> list[int]:

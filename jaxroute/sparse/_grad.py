@@ -95,7 +95,7 @@ def with_row_grads(
 
     jaxpr = jax.make_jaxpr(flat_fun)(argument)
     (value, value_tree), (grads, grads_tree) = found["value"], found["grads"]
-    types = jaxpr.out_avals
+    types: list[Any] = jaxpr.out_avals
     # Flax's Embed broadcasts a table of one row, whose dense gradient is that row anyway.
     tables = [k for k, is_table in enumerate(found["is_table"]) if is_table]
     by_terms = [k for k in tables if types[k].shape[0] != 1]

@@ -38,8 +38,8 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
     """
     tx = optax.with_extra_args_support(transformation)
 
-    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
-        if not holds_row_grads(grads):
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
+        if not holds_row_grads(updates):
             raise TypeError(
                 "sparse.lazy: the gradients hold no RowGrad. Compute them with "
                 "jaxroute.sparse.value_and_grad or jaxroute.nnx.sparse_value_and_grad, and put "
@@ -47,7 +47,7 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
             )
         _refuse_deferring(state)
         try:
-            return _update_touched_rows(tx, grads, state, params, extra_args)
+            return _update_touched_rows(tx, updates, state, params, extra_args)
         except NotRowWiseError as error:
             raise ValueError(
                 f"sparse.lazy: this optimizer does not work row by row: {error}. Give the tables "

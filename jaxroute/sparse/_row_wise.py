@@ -122,7 +122,7 @@ def _check_equation(
         key = next(key for key in ("branches", "jaxpr", "call_jaxpr") if key in eqn.params)
         bodies = [e.params[key] if name == "cond" else [e.params[key]] for e in (eqn, twin)]
         inputs = fills[1:] if name == "cond" else fills
-        results = [_check_jaxpr(*pair, inputs, meetings) for pair in zip(*bodies, strict=True)]
+        results = [_check_jaxpr(a, b, inputs, meetings) for a, b in zip(*bodies, strict=True)]
         return [_common(each) for each in zip(*results, strict=True)]
 
     row_axes = list(map(_row_axes, eqn.invars, twin.invars))

@@ -69,8 +69,8 @@ def rowwise_adagrad(
         wide = accumulator_dtype(grad.dtype)
         return (grad.astype(wide) * per_row(scale, grad).astype(wide)).astype(grad.dtype)
 
-    def scale(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
-        (leaves, structure), (sums, state_structure) = map(jax.tree.flatten, (grads, state))
+    def scale(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        (leaves, structure), (sums, state_structure) = map(jax.tree.flatten, (updates, state))
         sums = [accumulate(*pair) for pair in zip(sums, leaves, strict=True)]
         return structure.unflatten(map(normalize, sums, leaves)), state_structure.unflatten(sums)
 
@@ -78,17 +78,17 @@ def rowwise_adagrad(
         optax.GradientTransformation(init, scale), optax.scale_by_learning_rate(learning_rate)
     )
 
-    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
-        sums = jax.tree.leaves(state[0])  # pyright: ignore[reportIndexIssue]
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
+        sums = jax.tree.leaves(state[0])
         for (path, leaf), total in zip(
-            jax.tree.leaves_with_path(grads, is_leaf=is_row_grad), sums, strict=True
+            jax.tree.leaves_with_path(updates, is_leaf=is_row_grad), sums, strict=True
         ):
             if is_row_grad(leaf) and total.ndim > 1:
                 raise ValueError(
                     f"{op}: {name_of(path)} has a RowGrad, but is not among this optimizer's "
                     "tables. Pass it the same tables as the gradient function."
                 )
-        tx = lazy(dense) if holds_row_grads(grads) else dense
-        return tx.update(grads, state, params, **extra_args)
+        tx = lazy(dense) if holds_row_grads(updates) else dense
+        return tx.update(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(dense.init, update)

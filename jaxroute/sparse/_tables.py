@@ -1,7 +1,7 @@
 """Which parameters are tables."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 from jax.tree_util import GetAttrKey, keystr
@@ -31,7 +31,7 @@ def name_of(path: Path) -> str:
 def check_tables(op: str, tables: Any) -> Tables:
     """Returns a predicate or a tuple of names."""
     if callable(tables):
-        return tables
+        return cast(Tables, tables)
     names = (
         tuple(tables) if isinstance(tables, Iterable) and not isinstance(tables, str) else (tables,)
     )

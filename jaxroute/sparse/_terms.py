@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jaxroute._core.arrays import keep_rows
 from jaxroute._core.sharding import replicate, vary_together
@@ -26,6 +25,8 @@ class Term(NamedTuple):
 
 
 Sum = tuple[Term, ...]
+# JAX's own annotation hides the shapes of an equation's variables.
+JaxprEqn: TypeAlias = Any
 
 
 def make_term(coordinates: jax.Array, values: jax.Array, shape: tuple[int, ...]) -> Term:

@@ -20,7 +20,7 @@ from jaxroute.sparse._in_place import computed_before, write_rows
 def update_rows(
     update: Callable[[list[Any]], list[Any]],
     leaves: list[Any],
-    ids: list[jax.Array | None],
+    ids: list[Any],
     grad_count: int,
     state_count: int,
     rows_meet: bool,
@@ -71,7 +71,7 @@ def update_rows(
 
         def one_turn(turn: Any, carried: dict[int, jax.Array]) -> dict[int, jax.Array]:
             inputs = [carried.get(k, leaf) for k, leaf in enumerate(leaves)]
-            chunk_ids = list(ids)
+            chunk_ids: list[Any] = list(ids)
             for k, each in chunked.items():
                 chunk_ids[k] = read_chunk(each, turn, turns)
                 if k < grad_count:
