@@ -12,6 +12,7 @@ def _otherwise(tactic, otherwise, *operands):
 
 LARGE = [
     (route, "MOST_COPIED_PARAMETERS", 0),
+    (route, "FREE_PARAMETERS_PER_ROW", 0),
     (route, "MOST_UNLOOPED_COST", 0),
     (switch_rows, "MOST_UNGROUPED_COST", 0),
     (masked_scan, "LEAST_STEP_COST", 0),

@@ -150,7 +150,7 @@ def test_pytree_carry_with_keys_and_no_inputs_or_outputs(every_tactic):
         return {"key": jax.random.fold_in(carry["key"], 1), "count": carry["count"] + 1}, None
 
     keys, mask = jax.random.split(jax.random.key(0), 3), np.array([[1, 0], [0, 0], [1, 1]], bool)
-    carry, ys = masked_scan(step, {"key": keys, "count": [0, 0, 0]}, None, mask)
+    carry, ys = jax.jit(lambda: masked_scan(step, {"key": keys, "count": [0, 0, 0]}, None, mask))()
     assert ys is None
     assert_same(carry["count"], [1, 0, 2])
     assert carry["key"][0] == jax.random.fold_in(keys[0], 1)

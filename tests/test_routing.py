@@ -156,12 +156,19 @@ def test_only_selected_work_runs():
 
         ids = np.random.default_rng(0).integers(0, experts, 512)
         with jax.default_device(jax.devices("cpu")[0]):
-            route(ids, counting, np.ones((experts, 512, 512), "f"), np.ones((512, 512), "f"))
+            run = jax.jit(lambda *args: route(ids, counting, *args))
+            run(np.ones((experts, 512, 512), "f"), np.ones((512, 512), "f"))
         jax.effects_barrier()
         return len(seen)
 
     assert 512 <= rows_run(4) < 2 * 512
     assert rows_run(16) < 2 * 512
+
+
+def test_many_experts(every_tactic):
+    rng = np.random.default_rng(0)
+    ids, params, x = rng.integers(-1, 40, 300), normal(rng, 40, 3, 2), normal(rng, 300, 3)
+    assert_close(jax.jit(by_route)(ids, params, x, None), run_everything(ids, params, x, None))
 
 
 def test_memory_does_not_grow_with_the_number_of_experts():

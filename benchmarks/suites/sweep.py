@@ -192,6 +192,11 @@ def sequences(x: Input) -> Work:
         else jnp.ones((batch, time), bool)
     )
     init = jnp.zeros((batch, hidden), x.dtype)
+    options = {
+        "dtype": x.dtype,
+        "param_dtype": x.dtype,
+        "recurrent_kernel_init": nnx.initializers.zeros,
+    }
 
     def cell(weights: Any, carry: jax.Array, row: jax.Array) -> Any:
         return (jnp.tanh(row @ weights[0] + carry @ weights[1]),) * 2
@@ -204,14 +209,14 @@ def sequences(x: Input) -> Work:
         return lax.scan(step, init, (data[1].swapaxes(0, 1), mask.T))[1].swapaxes(0, 1)
 
     def in_nnx(mask: jax.Array, data: Any) -> jax.Array:
-        simple = nnx.SimpleCell(x.width, hidden, param_dtype=x.dtype, rngs=nnx.Rngs(0))
+        simple = nnx.SimpleCell(x.width, hidden, rngs=nnx.Rngs(0), **options)
         simple.dense_i.kernel.set_value(data[0][0])
         simple.dense_h.kernel.set_value(data[0][1])
         return N.MaskedRNN(simple)(data[1], mask=mask)
 
     def in_linen(mask: jax.Array, data: Any) -> jax.Array:
         params = {"i": {"kernel": data[0][0], "bias": init[0]}, "h": {"kernel": data[0][1]}}
-        layer = L.MaskedRNN(linen.SimpleCell(hidden, param_dtype=x.dtype))
+        layer = L.MaskedRNN(linen.SimpleCell(hidden, **options))
         return layer.apply({"params": {"cell": params}}, data[1], mask=mask)
 
     weights = x.normal(x.width, hidden) / x.width, x.normal(hidden, hidden) / hidden

@@ -113,6 +113,7 @@ def keep_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.where(per_row(keep, rows), rows, jnp.zeros((), rows.dtype))
 
 
+@jax.jit
 def select_rows(keep: jax.Array, rows: PyTree, others: PyTree) -> PyTree:
     """Takes the kept rows from one tree and the rest from another, which may be a single row."""
 

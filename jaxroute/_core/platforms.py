@@ -35,6 +35,6 @@ def any_along(flags: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         return functools.reduce(jnp.logical_or, jnp.split(flags, 8, axis=-1)).any(axes)
 
     width = flags.shape[-1] if flags.ndim - 1 in axes else None
-    if isinstance(width, int) and width >= 64 and width % 8 == 0:
+    if isinstance(width, int) and width >= 96 and width % 8 == 0:
         return on_one_cpu(folded, lambda flags: flags.any(axes), flags)
     return flags.any(axes)

@@ -15,7 +15,7 @@ from jaxroute._core.devices import Devices
 from jaxroute._core.ids import Ids, Route
 from jaxroute._core.regroup import Placement, combine, dispatch
 from jaxroute._core.row_functions import one_row
-from jaxroute._core.rows import add_rows, take_rows
+from jaxroute._core.rows import add_rows, set_rows, take_rows
 from jaxroute._core.sharding import shard_count
 
 # What a turn of the CPU's loop costs, in multiply-adds: a fixed part, and a part for each
@@ -46,7 +46,7 @@ def group_into_blocks(route: Route, groups: int, size: int) -> Blocks:
     items = route.target.size
     count = min((items + min(groups, items) * (size - 1)) // size, items)
     target = jnp.where(route.selected, route.target, groups).ravel()
-    order = jnp.argsort(target).astype(jnp.int32)
+    order = sorted_order(target, groups + 1)
     loads = add_rows(jnp.zeros(groups + 1, jnp.int32), target, jnp.ones_like(target))[:-1]
     needed = -(-loads // size)
     blocks_through, items_through = (jnp.cumsum(x, dtype=jnp.int32) for x in (needed, loads))
@@ -61,6 +61,18 @@ def group_into_blocks(route: Route, groups: int, size: int) -> Blocks:
     start = take_rows(items_through - loads, group)
     item_of = take_rows(order, start[:, None] + jnp.where(real, rank, 0))
     return Blocks(Placement.of(item_of, real, route.selected), group, occupied)
+
+
+def sorted_order(keys: jax.Array, distinct: int) -> jax.Array:
+    """`argsort` of keys below `distinct`. With few of them, counting beats XLA's sort."""
+    if distinct > 17 or distinct * len(keys) >= 2**31:
+        return jnp.argsort(keys).astype(jnp.int32)
+    positions = jnp.arange(len(keys), dtype=jnp.int32)
+    matches = jnp.arange(distinct, dtype=jnp.int32)[:, None] == keys[None]
+    places = (
+        take_rows(jnp.cumsum(matches.ravel(), dtype=jnp.int32), keys * len(keys) + positions) - 1
+    )
+    return set_rows(jnp.zeros_like(keys), places, positions)
 
 
 def loop_over_blocks(

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 
@@ -106,7 +107,8 @@ def _run(
         _widths(len(mask), row_cost),
     )
     run = every_step = partial(_scan_every_step, f, reverse, devices)
-    if len(widths) > 1:
+    # An eager scan is compiled on every call, so there the simpler one is faster.
+    if len(widths) > 1 and isinstance(mask.any(), jax.core.Tracer):
         run = partial(
             on_one_cpu, partial(_scan_kept_steps, f, reverse, devices, widths), every_step
         )

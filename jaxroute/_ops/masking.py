@@ -56,6 +56,7 @@ class _Padding:
 
     value: Any
     axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    may_be_nan: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def _check(op: str, x: Any, mask_value: Any, axis: Axis) -> tuple[jax.Array, _Padding]:
@@ -74,9 +75,12 @@ def _check(op: str, x: Any, mask_value: Any, axis: Axis) -> tuple[jax.Array, _Pa
         )
         if len(set(axes)) < len(axes):
             raise ValueError(f"{op}: axis={axis} names an axis twice. Name each one once.")
-    if isinstance(mask_value, int | float) and mask_value == 0:
+    is_plain_number = isinstance(mask_value, int | float) and mask_value == mask_value
+    if is_plain_number and mask_value == 0:
         return x, _Padding(None, axes)
-    return x, _Padding(check_scalar(op, "mask_value", mask_value, x.dtype), axes)
+    return x, _Padding(
+        check_scalar(op, "mask_value", mask_value, x.dtype), axes, not is_plain_number
+    )
 
 
 @jax.jit
@@ -85,9 +89,9 @@ def _compute_mask(x: jax.Array, padding: _Padding) -> jax.Array:
     if padding.value is None:
         return any_along(x != jnp.zeros((), x.dtype), padding.axes)
     value, changed = cast_scalar(padding.value, x.dtype)
-    both_nan = (x != x) & (value != value)
+    differs = (x != value) & ((x == x) | (value == value)) if padding.may_be_nan else x != value
     # A traced value can't be refused, but one that the cast changed must match nothing.
-    return any_along(((x != value) & ~both_nan) | changed, padding.axes)
+    return any_along(differs | changed, padding.axes)
 
 
 @jax.jit

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import (
@@ -41,6 +42,7 @@ Expert = Callable[[Any, Any], Any]
 
 # Up to here, giving each row its own copy of the parameters is cheaper than sorting the rows.
 MOST_COPIED_PARAMETERS = 100_000
+FREE_PARAMETERS_PER_ROW = 32
 # Up to this many multiply-adds, the filler that one batch of blocks runs costs less than a loop.
 MOST_UNLOOPED_COST = 10_000_000
 
@@ -184,8 +186,10 @@ def _run(
 
         return loop_over_blocks(run_block, choices, rows, experts, row_cost, parameters)
 
-    if items <= experts or items * parameters <= MOST_COPIED_PARAMETERS:
+    if items <= experts or items * (parameters - FREE_PARAMETERS_PER_ROW) <= MOST_COPIED_PARAMETERS:
         return one_by_one(choices, rows)
-    if devices.axes or items * row_cost <= MOST_UNLOOPED_COST:
+    # An eager loop would be compiled on every call.
+    is_eager = not isinstance(choices.target, jax.core.Tracer)
+    if devices.axes or is_eager or items * row_cost <= MOST_UNLOOPED_COST:
         return all_blocks_at_once(choices, rows)
     return on_one_cpu(block_by_block, all_blocks_at_once, choices, rows)

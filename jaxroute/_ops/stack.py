@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
@@ -49,23 +50,26 @@ def _pad(leaves: tuple[jax.Array, ...], pad_value: Any, axis: int) -> tuple[jax.
         x.ndim != first.ndim for x in leaves
     ):
         return leaves
-    return _pad_ends(leaves, check_scalar("stack", "pad_value", pad_value, first.dtype), axis)
+    fill = check_scalar("stack", "pad_value", pad_value, first.dtype)
+    return _pad_ends(leaves, fill, axis, isinstance(fill, jax.core.Tracer))
 
 
-@partial(jax.jit, static_argnames="axis")
+@partial(jax.jit, static_argnames=("axis", "is_traced"))
 def _pad_ends(
-    leaves: tuple[jax.Array, ...], pad_value: jax.Array, axis: int
+    leaves: tuple[jax.Array, ...], pad_value: jax.Array, axis: int, is_traced: bool
 ) -> tuple[jax.Array, ...]:
     fill, changed = cast_scalar(pad_value, leaves[0].dtype)
-    fill = jnp.where(changed, bad_value(fill.dtype), fill)
     axis = normalize_axis("stack", axis, "parts[0]", leaves[0].shape)
     shape = [max(set(sizes)) for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)]
 
     def pad(leaf: jax.Array) -> jax.Array:
         widths = [(0, 0 if k == axis else n - leaf.shape[k], 0) for k, n in enumerate(shape)]
+        padded = lax.pad(leaf, lax.stop_gradient(fill), widths)
+        if not is_traced:
+            return padded
         # A select, because `lax.pad` can't be differentiated in its value alone.
         is_data = lax.pad(jnp.ones_like(leaf, bool), False, widths)
-        return jnp.where(is_data, lax.pad(leaf, jnp.zeros((), leaf.dtype), widths), fill)
+        return jnp.where(is_data, padded, jnp.where(changed, bad_value(fill.dtype), fill))
 
     return tuple(map(pad, leaves))
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree, check_alike, select_rows
@@ -14,7 +15,7 @@ from jaxroute._core.ids import Route, check_ids
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
 from jaxroute._core.row_functions import check_leading_axes, describe, one_row
-from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed
+from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed, sorted_order
 
 Branch = Callable[[Any], Any]
 
@@ -62,14 +63,14 @@ def switch_rows(
 def _run(
     branches: Sequence[Branch], total_cost: int, devices: Devices, route: Route, rows: PyTree
 ) -> PyTree:
-    count = len(route.target) // devices.size
+    count, is_traced = len(route.target) // devices.size, isinstance(route.target, jax.core.Tracer)
 
     def branch_by_branch(run: Callable[..., PyTree], route: Route, rows: PyTree) -> PyTree:
         out = None
         for k, branch in enumerate(branches):
-            own = route.target[:, 0] == k
-            filler = devices.borrow_unless(own.any(), filler_from(rows, jnp.argmax(own)))
-            part = run(jax.vmap(devices.frozen_unless(own.any(), branch, rows)), own, rows, filler)
+            own, is_used, first = _own_rows(route, rows, k)
+            on_rows = jax.vmap(devices.frozen_unless(is_used, branch, rows))
+            part = run(on_rows, own, rows, devices.borrow_unless(is_used, first))
             out = part if out is None else select_rows(own, part, out)
         return jax.tree.map(lambda y: y[:, None], out)
 
@@ -79,13 +80,13 @@ def _run(
     def on_smallest_batch(branch: Branch, own: jax.Array, *operands: PyTree) -> PyTree:
         """Runs on a batch with room for an even load, on all rows if that's too small, or not."""
         room = min(-(-3 * count // (2 * len(branches))), count)
-        # Otherwise the small batch would pay for the large one's saved activations.
         runs = [
-            recomputed(partial(_on_gathered_rows, devices, room, branch)),
-            recomputed(
-                lambda *operands: devices.locally(lambda y: y, _on_all_rows(branch, *operands))
-            ),
+            partial(_on_gathered_rows, devices, room, branch),
+            lambda *operands: devices.locally(lambda y: y, _on_all_rows(branch, *operands)),
         ]
+        if is_traced:
+            # Otherwise the small batch would pay for the large one's saved activations.
+            runs = list(map(recomputed, runs))
         load = devices.locally(lambda own: own.sum(keepdims=True), own).max()
         return devices.switch(
             (load > 0).astype(jnp.int32) + (load > room).astype(jnp.int32), runs, own, *operands
@@ -104,11 +105,10 @@ def _run(
     if count * total_cost <= MOST_UNGROUPED_COST:
         return branch_by_branch(without_branching, route, rows)
     loop_free = partial(branch_by_branch, on_smallest_batch)
-    return (
-        loop_free(route, rows)
-        if devices.axes
-        else on_one_cpu(block_by_block, loop_free, route, rows)
-    )
+    # An eager loop would be compiled on every call.
+    if devices.axes or not is_traced:
+        return loop_free(route, rows)
+    return on_one_cpu(block_by_block, loop_free, route, rows)
 
 
 def _on_all_rows(branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree) -> PyTree:
@@ -118,11 +118,21 @@ def _on_all_rows(branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree) -
 def _on_gathered_rows(
     devices: Devices, room: int, branch: Branch, own: jax.Array, rows: PyTree, filler: PyTree
 ) -> PyTree:
-    def gather(own: jax.Array, rows: PyTree) -> tuple[Placement, PyTree]:
-        real = jnp.arange(room, dtype=jnp.int32) < own.sum(dtype=jnp.int32)
-        placement = Placement.of(jnp.argsort(~own)[:room].astype(jnp.int32), real, own[:, None])
-        return placement, dispatch(placement, rows)
-
-    placement, slots = devices.locally(gather, own, rows)
+    placement, slots = devices.locally(partial(_gather, room=room), own, rows)
     out = devices.locally(combine, placement, _on_all_rows(branch, placement.real, slots, filler))
-    return jax.tree.map(lambda y: y[:, 0], out)
+    return jax.tree.map(lambda y: y.squeeze(1), out)
+
+
+@partial(jax.jit, static_argnames="room")
+def _gather(own: jax.Array, rows: PyTree, room: int) -> tuple[Placement, PyTree]:
+    item_of = sorted_order((~own).astype(jnp.int32), 2)[:room]
+    real = jnp.arange(room, dtype=jnp.int32) < own.sum(dtype=jnp.int32)
+    placement = Placement.of(item_of, real, own[:, None])
+    return placement, dispatch(placement, rows)
+
+
+@jax.jit
+def _own_rows(route: Route, rows: PyTree, k: int) -> tuple[jax.Array, jax.Array, PyTree]:
+    """Which rows are branch k's, whether any is, and the first of them."""
+    own = route.target[:, 0] == k
+    return own, own.any(), filler_from(rows, jnp.argmax(own))
