@@ -111,7 +111,8 @@ model.eval()
 # %% [markdown]
 # ## Held-out patients
 #
-# The baselines are age, and the latest bilirubin value, which is a strong marker on its own.
+# The baselines are age, and the latest bilirubin value, a marker so strong that with 312 patients
+# the model can hope to match it, not to beat it.
 
 # %%
 scored = is_known & ~is_train[:, None]

@@ -135,6 +135,7 @@ np.testing.assert_allclose(
 plt.figure(figsize=(6, 1.5))
 plt.bar_label(plt.barh(list(milliseconds), list(milliseconds.values())), fmt="%.1f")
 plt.xlabel("milliseconds for a training step")
+plt.margins(x=0.1)
 plt.show()
 
 means = np.stack([images[train][digits[train] == digit].mean(0) for digit in range(10)])

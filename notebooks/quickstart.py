@@ -121,7 +121,7 @@ def score(model):
 # ## Training
 
 # %%
-STEPS, BATCH = 5000, 128
+STEPS, BATCH = 3000, 128
 model = Matcher(nnx.Rngs(0))
 optimizer = nnx.Optimizer(
     model, optax.adam(optax.cosine_decay_schedule(1e-2, STEPS)), wrt=nnx.Param
@@ -134,7 +134,7 @@ for step in range(1, STEPS + 1):
     nearby = (right + rng.integers(20, 500, BATCH)) % len(train)
     rows = [right, nearby, *rng.integers(len(train), size=(2, BATCH))]
     loss = train_step(model, optimizer, spellings[train[right]], [sounds[train[r]] for r in rows])
-    if step % 1000 == 0:
+    if step % 500 == 0:
         print(f"step {step:4}  loss {loss:.3f}  {time.perf_counter() - start:3.0f} s", flush=True)
 
 # %% [markdown]

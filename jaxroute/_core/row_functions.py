@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from jaxroute._core.arrays import PyTree
 
@@ -38,6 +37,9 @@ def describe(fn: Callable[..., Any], *row_types: PyTree) -> tuple[PyTree, int]:
 
 
 def _cost(jaxpr: Any) -> int:
+    # At the top of the file, this would double the time that importing jaxroute takes.
+    from jax.extend.core import jaxprs_in_params
+
     total = 0
     for eqn in jaxpr.eqns:
         inner = sum(map(_cost, jaxprs_in_params(eqn.params)))

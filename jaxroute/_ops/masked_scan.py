@@ -88,32 +88,21 @@ def masked_scan(
         return init, jax.tree.map(lambda y: jnp.zeros(mask.shape + y.shape, y.dtype), result[1])
 
     devices = Devices.holding((init, xs, mask), 1)
-    init, xs, mask = devices.place((init, xs, mask))
-    return _run(f, init, xs, mask, reverse, masked_output == "hold", row_cost, devices)
-
-
-def _run(
-    f: Step,
-    init: PyTree,
-    xs: PyTree,
-    mask: Any,
-    reverse: bool,
-    hold: bool,
-    row_cost: int,
-    devices: Devices,
-) -> tuple[PyTree, PyTree]:
-    f, widths = (
-        devices.frozen_unless(mask.any(), f, init, jax.tree.map(lambda x: x[:, 0], xs)),
-        _widths(len(mask), row_cost),
+    init, xs, kept = devices.place((init, xs, mask))
+    f = devices.frozen_unless(kept.any(), f, init, jax.tree.map(lambda x: x[:, 0], xs))
+    every_step, widths = (
+        partial(_scan_every_step, f, reverse, devices),
+        _widths(len(kept), row_cost),
     )
-    run = every_step = partial(_scan_every_step, f, reverse, devices)
     # An eager scan is compiled on every call, so there the simpler one is faster.
-    if len(widths) > 1 and isinstance(mask.any(), jax.core.Tracer):
-        run = partial(
-            on_one_cpu, partial(_scan_kept_steps, f, reverse, devices, widths), every_step
-        )
-    carry, ys = run(init, xs, mask)
-    return carry, devices.locally(partial(_hold, reverse), ys, mask) if hold else ys
+    if len(widths) > 1 and isinstance(kept.any(), jax.core.Tracer):
+        kept_steps = partial(_scan_kept_steps, f, reverse, devices, widths)
+        carry, ys = on_one_cpu(kept_steps, every_step, init, xs, kept)
+    else:
+        carry, ys = every_step(init, xs, kept)
+    if masked_output == "hold":
+        ys = devices.locally(partial(_hold, reverse), ys, kept)
+    return carry, ys
 
 
 def _widths(batch: int, row_cost: int) -> list[int]:

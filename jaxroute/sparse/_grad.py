@@ -79,57 +79,73 @@ def with_row_grads(
     which_tables: Callable[[PyTree], list[bool]],
 ) -> tuple[Any, PyTree]:
     """Computes `(value, grads) = dense_fun(argument)`, with RowGrads where `which_tables` says."""
-    found: dict[str, Any] = {}
+    traced: list[Any] = []
 
     def flat_fun(argument: PyTree) -> list[Any]:
         value, grads = dense_fun(argument)
-        found["value"] = jax.tree.flatten(value)
-        found["grads"] = jax.tree.flatten_with_path(grads)
-        found["is_table"] = which_tables(grads)
-        found["inputs"] = {id(x): x for x in jax.tree.leaves(argument)}
-        return [*jax.tree.leaves(grads), *filter(is_computed, found["value"][0])]
-
-    def is_computed(x: Any) -> bool:
-        # Auxiliary output may hold strings, or the tables themselves. These go around the jaxpr.
-        return isinstance(x, jax.core.Tracer) and id(x) not in found["inputs"]
+        inputs = jax.tree.leaves(argument)
+        traced.extend([value, grads, inputs])
+        return [
+            *jax.tree.leaves(grads),
+            *(x for x in jax.tree.leaves(value) if _is_computed(x, inputs)),
+        ]
 
     jaxpr = jax.make_jaxpr(flat_fun)(argument)
-    (value, value_tree), (grads, grads_tree) = found["value"], found["grads"]
-    types: list[Any] = jaxpr.out_avals
-    # Flax's Embed broadcasts a table of one row, whose dense gradient is that row anyway.
-    tables = [k for k, is_table in enumerate(found["is_table"]) if is_table]
-    by_terms = [k for k in tables if types[k].shape[0] != 1]
+    value, grads, traced_inputs = traced
+    paths, inputs = (
+        [path for path, _ in jax.tree.leaves_with_path(grads)],
+        jax.tree.leaves(argument),
+    )
+    names = {k: name_of(paths[k]) for k, is_table in enumerate(which_tables(grads)) if is_table}
+    results = _with_tables_as_terms(op, jaxpr, inputs, names)
+    loss = results[len(paths) :][:1]
+    row_grads = {k: _as_row_grad(results[k], jaxpr.out_avals[k], loss) for k in names}
+
+    # Any output may read any table. A RowGrad's ids stand for its rows, which they come from.
+    results = [row_grads[k].ids if k in names else x for k, x in enumerate(results)]
+    ids, results = computed_before([results[k] for k in names], results)
+    for k, each in zip(names, ids, strict=True):
+        results[k] = with_ids(row_grads[k], each)
+
+    computed = iter(results[len(paths) :])
+    passed = dict(zip(map(id, traced_inputs), inputs, strict=True))
+    value = jax.tree.map(
+        lambda x: next(computed) if _is_computed(x, traced_inputs) else passed.get(id(x), x), value
+    )
+    return value, jax.tree.structure(grads).unflatten(results[: len(paths)])
+
+
+def _is_computed(x: Any, inputs: list[Any]) -> bool:
+    # Auxiliary output may hold strings, or the tables themselves. These go around the jaxpr.
+    return isinstance(x, jax.core.Tracer) and not any(x is given for given in inputs)
+
+
+def _with_tables_as_terms(
+    op: str, jaxpr: Any, inputs: list[Any], names: dict[int, str]
+) -> list[Any]:
+    """Evaluates the jaxpr, or refuses. `names` says which outputs are the gradients of tables."""
 
     def run(positions: list[int]) -> list[Any]:
-        flags = [k in positions for k in range(len(types))]
-        results = evaluate(jaxpr, jax.tree.leaves(argument), flags)
+        results = evaluate(jaxpr, inputs, [k in positions for k in range(len(jaxpr.out_avals))])
         if any(term.coordinates.shape[1] > 1 for k in positions for term in results[k]):
             raise NotSparseError(None)
         return results
 
+    # Flax's Embed broadcasts a table of one row, whose dense gradient is that row anyway.
+    looked_up = [k for k in names if jaxpr.out_avals[k].shape[0] != 1]
     try:
-        results = run(by_terms)
+        results = run(looked_up)
     except NotSparseError:
-        for k in by_terms:
+        for k in looked_up:
             try:
-                jax.eval_shape(lambda k=k: run([k]) and None)
+                jax.eval_shape(functools.partial(run, [k]))
             except NotSparseError as error:
-                others = [name_of(grads[other][0]) for other in tables if other != k]
-                raise _refusal(op, name_of(grads[k][0]), others, error) from None
+                others = [name for other, name in names.items() if other != k]
+                raise _refusal(op, names[k], others, error) from None
         raise
-    for k in tables:
-        terms = results[k] if k in by_terms else [Term(jnp.zeros((1, 1), jnp.int32), results[k])]
-        results[k] = _as_row_grad(terms, types[k], results[len(grads) :][:1])
-    # Any output may read any table. A RowGrad's ids stand for its rows, which they come from.
-    row_grads = {k: results[k] for k in tables}
-    results = [x.ids if k in row_grads else x for k, x in enumerate(results)]
-    ids, results = computed_before([results[k] for k in tables], results)
-    for k, each in zip(tables, ids, strict=True):
-        results[k] = with_ids(row_grads[k], each)
-    computed, inputs = iter(results[len(grads) :]), jax.tree.leaves(argument)
-    passed = dict(zip(found["inputs"], inputs, strict=True))
-    value = [next(computed) if is_computed(x) else passed.get(id(x), x) for x in value]
-    return value_tree.unflatten(value), grads_tree.unflatten(results[: len(grads)])
+    for k in names.keys() - looked_up:
+        results[k] = [Term(jnp.zeros((1, 1), jnp.int32), results[k])]
+    return results
 
 
 def _as_row_grad(terms: Sequence[Term], like: Any, loss: list[jax.Array]) -> RowGrad:

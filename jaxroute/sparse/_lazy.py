@@ -132,10 +132,11 @@ def _update_touched_rows(
         pairs = zip(leaves, owners, strict=True)
         return jax.make_jaxpr(update)([_resized(x, rows_of(o)) if o else x for x, o in pairs])
 
-    # The check tells row axes by their length, so the two traces must differ in it.
-    whole = traced(lambda table: max(table.shape[0], len(table.rows) + 1))
+    # The check tells row axes by their length, so the two traces must differ in it. No batch or
+    # chunk has fewer than two rows, so a rule by size that agrees on both agrees on any.
+    whole = traced(lambda table: max(table.shape[0], 3))
     try:
-        touched = traced(lambda table: len(table.rows))
+        touched = traced(lambda table: 2)
     except (TypeError, ValueError) as error:
         raise NotRowWiseError(f"it runs on whole tables, but not on some rows ({error})") from None
     fills = [0.0 if k < len(tables) and owner else None for k, owner in enumerate(owners)]

@@ -1,0 +1,25 @@
+import subprocess
+import sys
+
+import pytest
+
+
+def run(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def test_import_loads_neither_flax_nor_optax_and_starts_no_backend():
+    result = run(
+        "import sys, jax, jaxroute\n"
+        "assert not {'flax', 'optax'} & set(sys.modules)\n"
+        # JAX refuses this once a backend has started.
+        "jax.config.update('jax_num_cpu_devices', 3)"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("api", ["nnx", "linen"])
+def test_without_flax_the_error_says_what_to_install(api):
+    result = run(f"import sys; sys.modules['flax'] = None; import jaxroute.{api}")
+    assert f"ImportError: jaxroute.{api} needs a Flax" in result.stderr
+    assert "[flax]" in result.stderr
