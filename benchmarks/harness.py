@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 ROUNDS = 5
-BURST_SECONDS = 0.02
 # The idle threads of PyTorch and Paddle spin for a while, and would slow whoever comes next.
 PAUSE_SECONDS = 0.1
 
@@ -39,6 +38,7 @@ class Contest:
     peers: Mapping[str, Entry]
     floor: Entry | None = None
     tolerance: float = 1e-4
+    burst_seconds: float = 0.08
 
 
 def eager(fn: Callable[..., Any], batches: Sequence[tuple[Any, ...]]) -> Entry:
@@ -99,10 +99,10 @@ def _check_agreement(contest: Contest, contenders: Mapping[str, Contender]) -> N
                 raise AssertionError(f"{contest.name}: {name} disagrees with jaxroute")
 
 
-def _burst(contender: Contender, batch_numbers: itertools.count) -> float:
+def _burst(contender: Contender, batch_numbers: itertools.count, seconds: float) -> float:
     def timed_calls() -> list[float]:
         times: list[float] = []
-        while sum(times) < BURST_SECONDS:
+        while sum(times) < seconds:
             start = time.perf_counter()
             contender.step(next(batch_numbers))
             times.append(time.perf_counter() - start)
@@ -110,7 +110,7 @@ def _burst(contender: Contender, batch_numbers: itertools.count) -> float:
 
     # The first calls pay for the state in which the previous contender left caches and allocator.
     times = timed_calls()
-    if times[0] < 3 * BURST_SECONDS:
+    if times[0] < 3 * seconds:
         times = timed_calls()
     if contender.spins:
         time.sleep(PAUSE_SECONDS)
@@ -133,7 +133,7 @@ def run(contest: Contest) -> list[dict[str, Any]]:
     batch_numbers = {name: itertools.count(1) for name in contenders}
     for _ in range(ROUNDS):
         for name, contender in contenders.items():
-            times[name].append(_burst(contender, batch_numbers[name]))
+            times[name].append(_burst(contender, batch_numbers[name], contest.burst_seconds))
 
     def ratio(slower: str, faster: str) -> float | None:
         if slower not in times or faster not in times:

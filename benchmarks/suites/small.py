@@ -23,7 +23,9 @@ def every_way(name: str, ours: Op, idiom: Op, ids: Any, data: Any) -> Iterator[C
         ("jit f+b", jitted, map(forward_and_backward, (ours, idiom)), batch),
     ]:
         first, second = (wrap(fn, [args]) for fn in fns)
-        yield Contest(f"{name}, {way}", {"jaxroute": first}, {"stock JAX": second})
+        yield Contest(
+            f"{name}, {way}", {"jaxroute": first}, {"stock JAX": second}, burst_seconds=0.02
+        )
 
 
 def contests() -> Iterator[Contest]:

@@ -287,5 +287,6 @@ def contests() -> Iterator[Contest]:
                     },
                     {"stock JAX": partial(through, interface, work.stock, work)},
                     tolerance=1e-4 if x.dtype == jnp.float32 else 0.05,
+                    burst_seconds=0.02,
                 )
     yield from map(sparse_step, INPUTS)

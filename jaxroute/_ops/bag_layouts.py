@@ -53,8 +53,8 @@ class Lookup:
     table: jax.Array
     dtype: np.dtype
     reduction: Reduction
-    by_bits: bool = False
-    """Whether rows may be cleared by a bit mask, which is faster but has no derivative."""
+    no_gradient: bool = False
+    """Whether nothing is being differentiated, which allows faster forms."""
 
     def __call__(self, members: Members) -> jax.Array:
         rows = take_rows(self.table, members.target).astype(self.dtype)
@@ -63,8 +63,8 @@ class Lookup:
         if members.counts is None:
             return rows
         counts = per_row(members.counts, rows)
-        if self.by_bits and self.reduction is SUM and self.dtype == np.float32:
-            # Clearing the bits selects too, and XLA:CPU doesn't turn it into branches.
+        if self.no_gradient and self.reduction is SUM and self.dtype == np.float32:
+            # Clearing the bits selects too, without the branches that XLA:CPU makes of a select.
             bits = lax.bitcast_convert_type(rows, jnp.int32) & -counts.astype(jnp.int32)
             return lax.bitcast_convert_type(bits, jnp.float32)
         return jnp.where(counts, rows, self.reduction.identity(self.dtype))
@@ -89,7 +89,12 @@ class Padded:
     def reduce_in_passes(self, lookup: Lookup, members: Members) -> jax.Array:
         """`reduce` of the looked-up rows. XLA:CPU would store them all before reducing."""
         by_position = jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, 0), members)
-        passes, first = divmod(len(by_position.target) - 1, GATHERS_PER_PASS)
+        length = len(by_position.target)
+        per_pass = GATHERS_PER_PASS
+        if not lookup.no_gradient:
+            # Unless the sum comes out of a loop, XLA stores the rows and repeats it for each user.
+            per_pass = max(min(per_pass, (length - 1) // 2), 1)
+        passes, first = divmod(length - 1, per_pass)
 
         def rows_of(part: Members) -> list[jax.Array]:
             return [
@@ -104,7 +109,7 @@ class Padded:
         if passes == 0:
             return total
         rest = jax.tree.map(
-            lambda x: x[first + 1 :].reshape(passes, GATHERS_PER_PASS, *x.shape[1:]), by_position
+            lambda x: x[first + 1 :].reshape(passes, per_pass, *x.shape[1:]), by_position
         )
         return lax.scan(one_pass, total, rest)[0]
 

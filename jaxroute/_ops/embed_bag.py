@@ -171,7 +171,7 @@ def _embed_bag(
         backward,
         (layout, route),
         (table, weights),
-        opaque_forward=partial(forward, by_bits=True),
+        opaque_forward=partial(forward, no_gradient=True),
     )
 
     sizes = layout.reduce(SUM, route.selected.astype(jnp.int32))
@@ -194,7 +194,7 @@ def _forward(
     dtype: np.dtype,
     reduction: Reduction,
     all_count: bool,
-    by_bits: bool = False,
+    no_gradient: bool = False,
 ) -> jax.Array:
     (layout, route), (table, weights) = bags, data
     # Only bad ids stay out of range, for checkify to report. Their bags become NaN afterwards.
@@ -205,7 +205,7 @@ def _forward(
         return layout.reduce(reduction, Lookup(table, dtype, reduction)(members))
 
     def in_passes(layout: Padded | Runs, table: jax.Array, members: Members) -> jax.Array:
-        return layout.reduce_in_passes(Lookup(table, dtype, reduction, by_bits), members)
+        return layout.reduce_in_passes(Lookup(table, dtype, reduction, no_gradient), members)
 
     def reduce(*operands: Any) -> jax.Array:
         is_empty = target.size == 0 or (isinstance(layout, Runs) and len(layout.starts) == 0)
