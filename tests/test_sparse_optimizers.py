@@ -259,6 +259,8 @@ LOSSES = {
     ],
 )
 def test_temporaries_do_not_grow_with_the_table(name, loss_name, count, dtype):
+    if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12):
+        pytest.skip("XLA widens a whole bfloat16 table to scatter into it")
     tx = sparse.lazy(ROW_WISE[name])
 
     def step(params, state, ids):

@@ -208,9 +208,7 @@ def _forward(
         return layout.reduce_in_passes(Lookup(table, dtype, reduction, no_gradient), members)
 
     def reduce(*operands: Any) -> jax.Array:
-        is_empty = target.size == 0 or (isinstance(layout, Runs) and len(layout.starts) == 0)
-        # JAX 0.10 would widen a whole bfloat16 table to read it in a loop.
-        if is_empty or (table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11)):
+        if target.size == 0 or (isinstance(layout, Runs) and len(layout.starts) == 0):
             return at_once(*operands)
         # Accelerators fuse the gather into the reduction on their own.
         return on_cpu(in_passes, at_once, *operands)

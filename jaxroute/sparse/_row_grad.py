@@ -13,10 +13,10 @@ from jax.extend.random import define_prng_impl
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, keep_rows
 from jaxroute._core.ids import NOWHERE
+from jaxroute._core.rows import add_rows
 from jaxroute._core.sharding import replicate
 from jaxroute.sparse._chunks import whole_chunks
 from jaxroute.sparse._distinct import sum_duplicates
-from jaxroute.sparse._in_place import write_rows
 
 
 def _not_random(*_: Any) -> NoReturn:
@@ -89,7 +89,7 @@ class RowGrad:
             lookups = [(self.ids, self.rows), (other.ids, other.rows)]
             return from_lookups(lookups, self.shape, jnp.result_type(self.dtype, other.dtype))
         table = jnp.asarray(other)
-        return write_rows(table, self.ids, self.rows.astype(table.dtype), add=True)
+        return add_rows(table, self.ids, self.rows.astype(table.dtype))
 
     __radd__ = __add__
 

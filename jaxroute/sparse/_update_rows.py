@@ -11,10 +11,10 @@ from jax import lax
 from jaxroute._core.arrays import keep_rows
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.platforms import on_one_cpu
-from jaxroute._core.rows import take_rows
+from jaxroute._core.rows import set_rows, take_rows
 from jaxroute._core.sharding import replicate
 from jaxroute.sparse._chunks import chunk_count, read_chunk, write_chunk
-from jaxroute.sparse._in_place import computed_before, write_rows
+from jaxroute.sparse._in_place import computed_before
 
 
 def update_rows(
@@ -49,7 +49,7 @@ def update_rows(
             if k < grad_count:
                 results[k] = keep_rows(target != NOWHERE, new)
             else:
-                results[k] = write_rows(leaves[k], target, new.astype(leaves[k].dtype))
+                results[k] = set_rows(leaves[k], target, new.astype(leaves[k].dtype))
         return results
 
     def at_once(leaves: list[Any]) -> list[Any]:
