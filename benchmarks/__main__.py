@@ -1,6 +1,7 @@
 """Times jaxroute beside its peers and its floor, and prints the ratios."""
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import pkgutil
@@ -24,6 +25,8 @@ def main() -> None:
     )
     parser.add_argument("--chart", metavar="FILE", help="draw the headline rows; needs matplotlib")
     arguments = parser.parse_args()
+    if arguments.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}")
     # By default glibc returns freed memory at moments that depend on the whole history of the

@@ -57,6 +57,8 @@ def draw_chart(rows: list[dict[str, Any]], path: str) -> None:
         for peer, ratio in row["speedups"].items()
         if ratio
     ]
+    if not bars:
+        raise SystemExit("No chart: this run had none of the headline rows.")
     labels, ratios, colors = zip(*reversed(bars), strict=True)
     figure, axes = plt.subplots(figsize=(8, 0.22 * len(bars) + 0.8), layout="constrained")
     drawn = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colors)
@@ -64,7 +66,7 @@ def draw_chart(rows: list[dict[str, Any]], path: str) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
         xscale="log",
-        xlim=(min(1, *ratios) / 2, max(ratios) * 2),
+        xlim=(min(1, *ratios) / 2, max(ratios) * 3),
         xlabel="times faster than the peer",
     )
     figure.savefig(path, dpi=100)

@@ -14,6 +14,8 @@ import sys
 SOURCE = ".."
 
 if not all(map(importlib.util.find_spec, ["jaxroute", "sklearn", "matplotlib"])):
+    if "://" not in SOURCE and not pathlib.Path(SOURCE, "pyproject.toml").exists():
+        raise FileNotFoundError("Set SOURCE, above, to say where jaxroute is.")
     url = SOURCE if "://" in SOURCE else pathlib.Path(SOURCE).resolve().as_uri()
     subprocess.check_call(
         [sys.executable, "-m", "pip", "install", "-q", f"jaxroute[notebooks] @ {url}"]

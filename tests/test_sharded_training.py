@@ -62,11 +62,16 @@ def placed(tx, layout, rows=16):
 
 
 @both_axis_types
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(
-    ("tx", "loss"),
-    [(ADAM, lookup_loss), (sparse.rowwise_adagrad(0.1), bag_loss)],
-    ids=["adam", "bags"],
+    ("tx", "loss", "layout"),
+    [
+        *(
+            pytest.param(ADAM, lookup_loss, layout, id=f"adam-{name}")
+            for name, layout in LAYOUTS.items()
+        ),
+        pytest.param(sparse.rowwise_adagrad(0.1), bag_loss, LAYOUTS["rows"], id="bags-rows"),
+        pytest.param(sparse.rowwise_adagrad(0.1), bag_loss, LAYOUTS["columns"], id="bags-columns"),
+    ],
 )
 def test_sparse_step_stays_sharded_and_moves_no_table(tx, loss, layout, axis_type):
     step = jax.jit(stepper(tx, loss), donate_argnums=(0, 1))

@@ -217,3 +217,12 @@ def test_generic_tree_code_raises(generic, wrap):
         (TypeError, ValueError, NotImplementedError), match=r"RowGrad|abstract method"
     ):
         wrap(generic)(grads)
+
+
+def test_differentiating_a_row_gradient_is_refused():
+    def total(weight):
+        grads = sparse.grad(lambda p: weight * p["embedding"][1].sum())({"embedding": W})
+        return grads["embedding"].todense().sum()
+
+    with pytest.raises(TypeError, match="a RowGrad can't be differentiated"):
+        jax.grad(total)(0.0)

@@ -8,7 +8,7 @@ import jax
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree
 from jaxroute._core.ids import as_integers
 from jaxroute._core.options import static_int
-from jaxroute._layers.numbering import number_rows
+from jaxroute._layers.row_state import number_rows
 from jaxroute._ops.route import route
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxroute._core.arrays import ArrayInput, PyTree, as_array, as_tree
 from jaxroute._core.ids import as_integers
 from jaxroute._core.row_functions import check_leading_axes
-from jaxroute._layers.numbering import number_rows
+from jaxroute._layers.row_state import number_rows
 from jaxroute._ops.masked_scan import masked_scan
 
 

@@ -80,6 +80,7 @@ def _run(
     def on_smallest_batch(branch: Branch, own: jax.Array, *operands: PyTree) -> PyTree:
         """Runs on a batch with room for an even load, on all rows if that's too small, or not."""
         room = min(-(-3 * count // (2 * len(branches))), count)
+        # Both must return rows that are split alike, which `locally` sees to.
         runs = [
             partial(_on_gathered_rows, devices, room, branch),
             lambda *operands: devices.locally(lambda y: y, _on_all_rows(branch, *operands)),

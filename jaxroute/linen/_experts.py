@@ -9,7 +9,7 @@ from flax import linen
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree
 from jaxroute._layers.experts import check_num_experts, row_shape, run_experts
-from jaxroute._layers.numbering import changed_state_error, number_rows
+from jaxroute._layers.row_state import changed_state_error, number_rows
 from jaxroute.linen._row_module import row_module
 
 

@@ -7,7 +7,7 @@ import jax
 from flax import errors, linen
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._layers.numbering import changed_state_error
+from jaxroute._layers.row_state import changed_state_error
 
 
 def row_module(parent: linen.Module, module: linen.Module) -> Callable[..., Any]:

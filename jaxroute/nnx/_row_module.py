@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxroute._layers.numbering import changed_state_error
+from jaxroute._layers.row_state import changed_state_error
 
 
 def _streams(module: nnx.Module) -> dict[Any, nnx.RngStream]:

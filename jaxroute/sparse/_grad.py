@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.core
@@ -153,10 +153,23 @@ def _as_row_grad(terms: Sequence[Term], like: Any, loss: list[jax.Array]) -> Row
     for coordinates, rows in terms:
         # Made after the loss, the rows can take over its buffers.
         (ids,), _ = computed_before([coordinates[:, 0]], loss)
-        rows = keep_rows(ids != NOWHERE, rows)
+        rows = _not_differentiable(keep_rows(ids != NOWHERE, rows))
         touched = any_along(rows != 0, tuple(range(1, rows.ndim)))
         lookups.append((jnp.where(touched, ids, NOWHERE), rows))
     return from_lookups(lookups, like.shape, like.dtype)
+
+
+@jax.custom_jvp
+def _not_differentiable(rows: jax.Array) -> jax.Array:
+    return rows
+
+
+@_not_differentiable.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "sparse.value_and_grad: a RowGrad can't be differentiated, because it leaves out rows "
+        "whose gradient is zero but whose derivative may not be. Use jax.grad inside instead."
+    )
 
 
 def _refusal(op: str, name: str, others: list[str], error: NotSparseError) -> ValueError:

@@ -1,4 +1,4 @@
-"""Numbers that travel with rows, so that a row's dropout doesn't depend on how rows are grouped."""
+"""The state that a module of one row may have: random streams of its own, and nothing else."""
 
 import math
 
