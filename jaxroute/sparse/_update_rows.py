@@ -59,7 +59,7 @@ def update_rows(
     if rows_meet or not large:
         return at_once(leaves)
     turns, large_sizes = max(map(chunk_count, large)), set(map(len, large))
-    chunked = {
+    chunked: dict[int, Any] = {
         k: each for k, each in enumerate(ids) if each is not None and len(each) in large_sizes
     }
     looped = [k for k in by_row if k in chunked]
