@@ -59,7 +59,7 @@ def update_rows(
     if rows_meet or not large:
         return at_once(leaves)
     turns, large_sizes = max(map(chunk_count, large)), set(map(len, large))
-    chunked: dict[int, Any] = {
+    chunked = {
         k: each for k, each in enumerate(ids) if each is not None and len(each) in large_sizes
     }
     looped = [k for k in by_row if k in chunked]
@@ -70,8 +70,8 @@ def update_rows(
         results = step(leaves, ids, [k for k in by_row if k not in chunked])
 
         def one_turn(turn: Any, carried: dict[int, jax.Array]) -> dict[int, jax.Array]:
-            inputs = [carried.get(k, leaf) for k, leaf in enumerate(leaves)]
-            chunk_ids: list[Any] = list(ids)
+            inputs: list[Any] = [carried.get(k, leaf) for k, leaf in enumerate(leaves)]
+            chunk_ids = list(ids)
             for k, each in chunked.items():
                 chunk_ids[k] = read_chunk(each, turn, turns)
                 if k < grad_count:
