@@ -32,7 +32,7 @@ class Blocks(NamedTuple):
     occupied: jax.Array
 
 
-def block_size(items: int, groups: int, most: float = math.inf) -> int:
+def block_size(items: int, groups: int, most: float) -> int:
     """A size near `most` or below, of which a whole number just holds an even load's group."""
     mean = items / groups
     load = min(mean + 2 * math.sqrt(mean), items)

@@ -40,7 +40,8 @@ from jaxroute._ops.embed_id import embed_id
 
 Expert = Callable[[Any, Any], Any]
 
-# Up to here, giving each row its own copy of the parameters is cheaper than sorting the rows.
+# Up to this total, plus an allowance for each row, giving each row its own copy of the parameters
+# is cheaper than sorting the rows.
 MOST_COPIED_PARAMETERS = 100_000
 FREE_PARAMETERS_PER_ROW = 32
 # Up to this many multiply-adds, the filler that one batch of blocks runs costs less than a loop.
@@ -178,6 +179,7 @@ def _run(
         return devices.locally(combine, blocks.placement, out)
 
     def block_by_block(choices: Route, rows: PyTree) -> PyTree:
+        # The loop would widen them too, but then narrow every expert's parameters on each turn.
         wide = jax.tree.map(widened, params)
 
         def run_block(group: jax.Array, occupied: jax.Array, rows: PyTree) -> PyTree:
