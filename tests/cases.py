@@ -105,7 +105,7 @@ CASES = {
     "embed_bag_offsets": Case(
         lambda r: (ids_below(r, 4, BATCH, 3), (), normal(r, 4, 2)),
         lambda ids, _, table: jaxroute.embed_bag(
-            ids.ravel(), table, mode="max", offsets=jnp.arange(len(ids)) * 3, ignore_label=-1
+            ids.ravel(), table, mode="max", offsets=jnp.arange(ids.shape[0]) * 3, ignore_label=-1
         ),
         lambda ids, _, table: loops.embed_bag(ids, table, "max", None, -1),
         core=False,

@@ -1,11 +1,15 @@
 import gc
 import os
+from importlib.metadata import version
 
 # Nearly all test time is compilation of tiny programs, which LLVM's optimizer would only slow.
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
 )
+if version("jaxlib").startswith("0.10."):
+    # Its older code generator compiles twice as fast. `helpers.compiled` uses the default one.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Test workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -68,8 +68,14 @@ def spec(shape, dtype=jnp.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def compiled(jitted, *args):
+    """With the code generator that users get, which decides what is fused; see conftest.py."""
+    options = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else None
+    return jitted.lower(*args).compile(options)
+
+
 def temporary_bytes(fn, *args, **jit_options):
-    return jax.jit(fn, **jit_options).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    return compiled(jax.jit(fn, **jit_options), *args).memory_analysis().temp_size_in_bytes
 
 
 def densified(grads):

@@ -122,6 +122,7 @@ def test_wide_label_of_host_ids(label):
 def test_python_input():
     assert_same(embed_id(1, W.tolist()), [3, 4])
     assert_same(embed_id(range(2), W), W[:2])
+    assert_same(embed_id(np.ma.masked_equal([0, 1], 9), np.ma.array(W)), W[:2])
     assert embed_id([], W).shape == (0, 2)
     assert_same(jax.jit(lambda i: embed_id([i, 0], W))(2), [[5, 6], [1, 2]])
 
@@ -175,6 +176,8 @@ def test_temporaries_are_of_the_order_of_the_batch(wrap):
         (lambda: embed_id([0.0], W), TypeError, "ids must have an integer dtype, got float"),
         (lambda: embed_id([True], W), TypeError, "ids must have an integer dtype, got bool"),
         (lambda: embed_id([[0], [1, 2]], W), ValueError, "differ in length"),
+        (lambda: embed_id(np.ma.masked_equal([0, 1], 1), W), TypeError, "ids is a NumPy masked"),
+        (lambda: embed_id([np.ma.masked_equal([1], 1)], W), TypeError, "ids is a NumPy masked"),
         (lambda: embed_id([0], 1.0), ValueError, "table is a scalar"),
         (lambda: embed_id([0], {"w": W}), TypeError, "table must be an array"),
         (lambda: embed_id([0], np.int64([2**40])), ValueError, "does not fit int32"),

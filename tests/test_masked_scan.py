@@ -16,6 +16,7 @@ from tests.helpers import (
     grad_of_sum,
     normal,
     recorded,
+    spec,
     value_and_pullback,
 )
 from tests.tactics import forced
@@ -157,6 +158,45 @@ def test_pytree_carry_with_keys_and_no_inputs_or_outputs(every_tactic):
     assert carry["key"][1] == keys[1]
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+def test_integer_mask(dtype):
+    carry, ys = masked_scan(double_and_add, [0], [[1, 99, 3]], np.array([[1, 0, 2]], dtype))
+    assert_same((carry, ys), (np.array([5]), np.array([[1, 0, 5]])))
+
+
+@both_tactics
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_gradient_of_a_16_bit_parameter_adds_up_in_float32(dtype, every_tactic):
+    def outputs(w):
+        return masked_scan(lambda c, _: (c, w * 1), jnp.zeros(4), None, np.ones((4, 3072), bool))[1]
+
+    assert_same(jax.jit(lambda w: grad_of_sum(outputs, w))(jnp.ones((), dtype)), 4 * 3072)
+
+
+@pytest.mark.parametrize("generator", ["rbg", "unsafe_rbg"])
+def test_noise_depends_on_a_row_s_own_key_alone(generator):
+    def step(key, _):
+        key, own = jax.random.split(key)
+        return key, jax.lax.map(jax.checkpoint(jax.random.uniform), own[None])[0]
+
+    keys = jax.random.split(jax.random.key(0, impl=generator), 3)
+    noise = jax.jit(lambda mask: masked_scan(step, keys, None, mask)[1])
+    mask = np.ones((3, 5), bool)
+    full = noise(mask)
+    assert len(np.unique(full)) == full.size
+    mask[0, 1:] = False
+    assert_same(noise(mask), np.where(mask, full, 0))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_export_with_a_symbolic_batch_and_time(reverse):
+    run = functools.partial(masked_scan, double_and_add, reverse=reverse, masked_output="hold")
+    shape = jax.export.symbolic_shape("batch, time")
+    exported = jax.export.export(jax.jit(run))(spec(shape[:1]), spec(shape), spec(shape, bool))
+    args = W[:, 0], W, W % 3 > 0
+    assert_close(exported.call(*args), loops.masked_scan(double_and_add, *args, reverse, True))
+
+
 @forced("large")
 def test_embeddings_train_sparsely(standard_promotion):
     def loss(params, ids):
@@ -170,7 +210,8 @@ def test_embeddings_train_sparsely(standard_promotion):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"mask": [[1]]}, TypeError, "mask must be boolean"),
+        ({"mask": [[1.0]]}, TypeError, "mask must be boolean or integer"),
+        ({"mask": np.ma.array([[True]], mask=True)}, TypeError, "masked array"),
         ({"mask": [True]}, ValueError, r"mask must be \[batch, time\]"),
         ({"xs": [[1.0, 2.0]]}, ValueError, "xs has shape"),
         ({"init": 0.0}, ValueError, "init has shape"),

@@ -125,6 +125,29 @@ def test_pytrees_keys_and_several_leading_axes(every_tactic):
     assert_close(jax.jit(lambda ids: switch_rows(ids, branches, x))(ids), expected)
 
 
+def test_rbg_noise_depends_on_a_row_s_own_key_alone(every_tactic):
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 12)
+
+    @jax.jit
+    def noise(ids):
+        return (
+            route(ids, lambda _, key: jax.random.uniform(key), W, keys, ignore_label=-1),
+            switch_rows(ids, [jax.random.uniform] * 3, keys, ignore_label=-1),
+        )
+
+    full, _ = noise(np.zeros(12, int))
+    assert len(np.unique(full)) == 12
+    ids = np.arange(12) % 4 - 1
+    assert_same(noise(ids), (np.where(ids >= 0, full, 0),) * 2)
+
+
+def test_rows_without_leaves(every_tactic):
+    ids = np.arange(1000) % 3
+    assert_same(jax.jit(lambda ids: route(ids, lambda p, _: p, W, None))(ids), W[ids])
+    branches = [lambda _, row=row: row for row in W]
+    assert_same(jax.jit(lambda ids: switch_rows(ids, branches, None))(ids), W[ids])
+
+
 def test_parameter_gradients_add_up_in_float32(every_tactic):
     params, x = jnp.ones((2, 1), jnp.bfloat16), jnp.ones((4096, 1), jnp.bfloat16)
     for op in (
@@ -198,6 +221,15 @@ def test_memory_does_not_grow_with_the_number_of_experts():
             r"route: params\[1\] has shape",
         ),
         (lambda: route([0], jnp.add, {}, W[:1]), ValueError, "route: params must hold"),
+        *(
+            (
+                lambda p=p: route([0], lambda p, v: v @ p["w"], [p, p], W[:1]),
+                ValueError,
+                "route: .*stack them",
+            )
+            for p in ({"w": W.T, "b": W[:, 0]}, {"w": W.T})
+        ),
+        (lambda: route([0], jnp.add, [W, jax.nn.relu], W[:1]), TypeError, r"\[1\].*partition"),
         (lambda: route([0], W, jnp.add, W[:1]), TypeError, "route: expert must be a function"),
         (lambda: route([[0]], jnp.add, W, W[:1], weights=[1.0]), ValueError, "route: weights must"),
         (

@@ -9,6 +9,7 @@ from jax.experimental import checkify
 from jax.flatten_util import ravel_pytree
 from jax.test_util import check_grads
 
+import jaxroute
 from jaxroute._core import derivatives
 from tests.cases import BATCH, CASES, every_case, inputs, loop_gradient, loss_of
 from tests.helpers import assert_close, spec
@@ -127,9 +128,8 @@ def test_export_for_every_platform(case):
     assert_close(gradient, loop_gradient(case, ids, data))
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.core])
-def test_export_with_a_symbolic_batch(name):
-    case = CASES[name]
+@every_case
+def test_export_with_a_symbolic_batch(case):
     ids, (rows, params) = inputs(case)
     (batch,) = export.symbolic_shape("batch")
     any_ids, any_rows = jax.tree.map(
@@ -139,6 +139,43 @@ def test_export_with_a_symbolic_batch(name):
     exported = export.export(step, platforms=("cpu", "cuda", "tpu"))(any_ids, (any_rows, params))
     ids, rows = jax.tree.map(lambda x: x[: BATCH - 3] if x.ndim else x, (ids, rows))
     assert_close(exported.call(ids, (rows, params))[1], loop_gradient(case, ids, (rows, params)))
+
+
+@every_case
+@pytest.mark.parametrize("disable_jit", [False, True])
+def test_debug_nans_is_quiet_on_good_input(case, disable_jit):
+    ids, data = inputs(case)
+    with jax.debug_nans(True), jax.disable_jit(disable_jit):
+        gradient = jax.grad(loss_of(case), 1)(ids, data)
+    assert_close(gradient, loop_gradient(case, ids, data))
+
+
+def test_debug_nans_blames_a_real_nan_on_its_own_line():
+    case = CASES["embed_id"]
+    ids, data = inputs(case)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
+        jax.jit(lambda ids: jnp.log(-abs(case.op(ids, *data)) - 1))(ids)
+
+
+@every_case
+def test_no_tracer_leaks(case):
+    ids, data = inputs(case)
+    with jax.checking_leaks():
+        gradient = jax.eval_shape(jax.grad(loss_of(case), 1), ids, data)
+    assert jax.tree.map(np.shape, gradient) == jax.tree.map(np.shape, data)
+
+
+@every_case
+def test_masked_arrays_are_refused(case):
+    ids, data = inputs(case)
+    if case in (CASES["select_table_static"], CASES["select_table_traced"]):
+        pytest.skip("with a concrete index, the entry is returned as it is")
+    if case is CASES["masking"]:
+        case = case._replace(op=lambda _, x, __: jaxroute.masking(x))
+    if case is CASES["multiplex_stacked"]:
+        case = case._replace(op=lambda ids, x, _: jaxroute.multiplex(0, x))
+    with pytest.raises(TypeError, match=r"masked array.*\.filled"):
+        case.op(ids, *jax.tree.map(lambda x: np.ma.array(x, mask=True), data))
 
 
 @every_case

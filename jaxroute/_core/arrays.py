@@ -12,11 +12,31 @@ from jax.typing import ArrayLike
 ArrayInput: TypeAlias = ArrayLike | Sequence[Any]
 PyTree: TypeAlias = Any
 
+PARTITION_ADVICE = (
+    " If it is part of a model, partition that into its arrays and the rest, as"
+    " eqx.partition(model, eqx.is_inexact_array) does, and combine them inside your function."
+)
+
+
+def refuse_masked(op: str, name: str, x: Any) -> None:
+    """Refuses NumPy's masked entries, which any conversion would take for the values underneath."""
+    if any(hasattr(leaf, "mask") and np.ma.is_masked(leaf) for leaf in jax.tree.leaves(x)):
+        raise TypeError(
+            f"{op}: {name} is a NumPy masked array, whose mask JAX would drop. Say what its masked "
+            "entries stand for with .filled(value), such as your ignore_label or mask_value."
+        )
+
+
+def is_static(*sizes: Any) -> bool:
+    """Whether all sizes are known, as they are except in an export with symbolic shapes."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))
+
 
 def as_array(op: str, name: str, x: Any) -> jax.Array:
     """Converts `x`, and refuses the integers that JAX's 32-bit mode would wrap around."""
     if isinstance(x, jax.Array):
         return x
+    refuse_masked(op, name, x)
     holds_jax_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
     if holds_jax_arrays and isinstance(x, list | tuple):
         x = jax.tree.map(lambda leaf: as_array(op, name, leaf), x)
@@ -28,7 +48,7 @@ def as_array(op: str, name: str, x: Any) -> jax.Array:
     except (TypeError, ValueError, OverflowError):
         raise TypeError(
             f"{op}: {name} must be an array or a rectangular list of numbers, "
-            f"got {reprlib.repr(x)}."
+            f"got {reprlib.repr(x)}.{PARTITION_ADVICE if callable(x) else ''}"
         ) from None
     if host.dtype.kind in "iu" and host.dtype != array.dtype:
         wrapped = host != host.astype(array.dtype)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxroute._core.arrays import PyTree, is_inexact
+from jaxroute._core.arrays import PyTree, accumulator_dtype, is_inexact
 from jaxroute._core.sharding import shard_like, vary_together
 
 Forward = Callable[[Any, Any], Any]
@@ -16,38 +17,41 @@ Backward = Callable[[Any, Any, Any], Any]
 def with_rule(
     forward: Forward,
     backward: Backward,
-    route: PyTree,
+    indices: PyTree,
     data: PyTree,
     *,
     opaque_forward: Forward | None = None,
 ) -> Any:
-    """Returns `forward(route, data)`, with `backward(route, data, cotangent)` as its VJP.
+    """Returns `forward(indices, data)`, with `backward(indices, data, cotangent)` as its VJP.
 
-    `route` holds the indices and masks, which have no gradient. `backward` must be linear in the
+    `indices` holds ids and masks, which have no gradient. `backward` must be linear in the
     cotangent and pass it through no `while_loop`, because forward mode runs its transpose.
     `opaque_forward` is a faster `forward` that JAX could not differentiate correctly by itself.
     """
-    route, data = vary_together((route, data))
+    indices, data = vary_together((indices, data))
     fastest = opaque_forward or forward
     if not any(map(is_inexact, jax.tree.leaves(data))):
-        return fastest(route, data)
+        return fastest(indices, data)
 
-    def save_inputs(route: PyTree, data: PyTree) -> tuple[Any, Any]:
+    def save_inputs(indices: PyTree, data: PyTree) -> tuple[Any, Any]:
         # A higher derivative of the result uses the rule too. But JAX 0.10 strips a custom JVP when
         # it differentiates a scan, so what lies underneath must be plain code.
-        return with_jvp(lambda route, data: forward(route, data))(route, data), (route, data)
+        return with_jvp(lambda indices, data: forward(indices, data))(indices, data), (
+            indices,
+            data,
+        )
 
     def pull_back(inputs: tuple[PyTree, PyTree], cotangent: Any) -> tuple[None, PyTree]:
         gradient = backward(*inputs, cotangent)
         return None, jax.tree.map(shard_like, gradient, inputs[1])
 
-    reverse_only = jax.custom_vjp(lambda route, data: fastest(route, data))
+    reverse_only = jax.custom_vjp(lambda indices, data: fastest(indices, data))
     reverse_only.defvjp(save_inputs, pull_back)
 
     # A bare custom_vjp refuses forward mode, and under vmap it builds one gradient per example.
     # As a JVP, the transposed rule is batched first; reverse mode then transposes it back.
     def push_forward(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-        route, data = primals
+        indices, data = primals
         leaves, structure = jax.tree.flatten(data)
         # Constant leaves stay out, since a zero tangent times an infinite value would be NaN.
         moving = {
@@ -58,7 +62,7 @@ def with_rule(
 
         def of_moving(values: dict[int, jax.Array]) -> Any:
             merged = [values.get(position, leaf) for position, leaf in enumerate(leaves)]
-            return reverse_only(route, jax.tree.unflatten(structure, merged))
+            return reverse_only(indices, jax.tree.unflatten(structure, merged))
 
         out, pullback = jax.vjp(of_moving, {position: leaves[position] for position in moving})
         (out_tangent,) = jax.linear_transpose(pullback, out)((moving,))
@@ -69,10 +73,31 @@ def with_rule(
         op.defjvp(push_forward, symbolic_zeros=True)
         return op
 
-    return with_jvp(lambda route, data: reverse_only(route, data))(route, data)
+    return with_jvp(lambda indices, data: reverse_only(indices, data))(indices, data)
 
 
 def recomputed(fn: Callable[..., Any], policy: Any = None) -> Callable[..., Any]:
     """`jax.checkpoint` for the body of a loop or branch, where nothing can merge the two passes."""
     # Without the jit, checkify fails on a gather inside a checkpoint.
     return jax.checkpoint(jax.jit(fn), prevent_cse=False, policy=policy)
+
+
+def needs_widening(x: Any) -> bool:
+    """Whether sums in the dtype of `x` would stall, as 256 + 1 does in bfloat16."""
+    return is_inexact(x) and x.dtype != accumulator_dtype(x.dtype)
+
+
+def widened(parameter: jax.Array) -> jax.Array:
+    """A parameter in the dtype in which a loop should add up its gradient."""
+    return parameter.astype(jnp.float32) if needs_widening(parameter) else parameter
+
+
+@jax.custom_jvp
+def narrowed(wide: jax.Array, parameter: jax.Array) -> jax.Array:
+    """The parameter itself, with its gradient sent to `wide`, which is `widened(parameter)`."""
+    return parameter
+
+
+@narrowed.defjvp
+def _narrow_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return narrowed(*primals), tangents[0].astype(primals[1].dtype)

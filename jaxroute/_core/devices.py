@@ -49,7 +49,7 @@ class Devices(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Into how many parts `locally` cuts the rows."""
+        """Into how many parts `on_each_device` cuts the rows."""
         return (
             math.prod(self.leading.mesh.shape[name] for name in self.split_axes)
             if self.leading
@@ -61,19 +61,23 @@ class Devices(NamedTuple):
         rows = vary_together(rows)
         return jax.sharding.reshard(rows, self.leading) if self.leading else replicate(rows)
 
-    def locally(
-        self, fn: Callable[..., PyTree], *args: PyTree, flat_in: bool = True, flat_out: bool = True
+    def on_each_device(
+        self,
+        fn: Callable[..., PyTree],
+        *args: PyTree,
+        takes_flat_rows: bool = True,
+        returns_flat_rows: bool = True,
     ) -> PyTree:
         """Runs `fn` on each device's part of the rows, which lie along one axis if "flat"."""
         if self.leading is None:
             return fn(*args)
         mesh, specs = self.leading.mesh, {True: jax.P(self.split_axes), False: self.leading.spec}
-        args = jax.sharding.reshard(args, NamedSharding(mesh, specs[flat_in]))
+        args = jax.sharding.reshard(args, NamedSharding(mesh, specs[takes_flat_rows]))
         return jax.shard_map(
             fn,
             mesh=mesh,
-            in_specs=specs[flat_in],
-            out_specs=specs[flat_out],
+            in_specs=specs[takes_flat_rows],
+            out_specs=specs[returns_flat_rows],
             axis_names=set(self.split_axes),
         )(*args)
 
@@ -90,7 +94,7 @@ class Devices(NamedTuple):
             lax.pmax(index, self.axes) if self.axes else index, branches, *operands
         )
 
-    def run_and_select(self, needed: jax.Array, fn: Callable[..., Any], *operands: Any) -> Any:
+    def switch_by_select(self, needed: jax.Array, fn: Callable[..., Any], *operands: Any) -> Any:
         """`switch` with one branch, for work so small that branching costs more than doing it.
 
         vmap turns a switch into selects, and keeps the gradient of a branch not taken from all that
@@ -101,7 +105,7 @@ class Devices(NamedTuple):
         out = jax.vmap(lambda needed: self.switch(needed, [fn], *operands))(needed[None])
         return jax.tree.map(lambda y: y[0], out)
 
-    def borrow_unless(self, is_real: jax.Array, filler: PyTree) -> PyTree:
+    def filler_from_any_device(self, is_real: jax.Array, filler: PyTree) -> PyTree:
         """Returns `filler`, taken from another device if this one's is not real."""
         if not self.axes:
             return filler
@@ -118,7 +122,7 @@ class Devices(NamedTuple):
 
         return jax.tree.map(from_donor, filler)
 
-    def frozen_unless(
+    def with_closure_frozen_unless(
         self, is_real: jax.Array, fn: Callable[..., PyTree], *batches: PyTree
     ) -> Callable[..., PyTree]:
         """`fn` of one row. A device that runs only borrowed filler trains nothing of its own."""
@@ -127,13 +131,13 @@ class Devices(NamedTuple):
         row = jax.tree.map(lambda x: x[0], batches)
         converted, closed_over = jax.closure_convert(lambda *row: fn(*row), *row)
         guarded = [
-            freeze_unless(is_real, x) if varying_axes(x) >= set(self.axes) else x
+            stop_gradient_unless(is_real, x) if varying_axes(x) >= set(self.axes) else x
             for x in closed_over
         ]
         return lambda *row: converted(*row, *guarded)
 
 
-def freeze_unless(is_real: jax.Array, tree: PyTree) -> PyTree:
+def stop_gradient_unless(is_real: jax.Array, tree: PyTree) -> PyTree:
     """The same values, through which no gradient flows unless `is_real`."""
     return select_rows(is_real, tree, lax.stop_gradient(tree))
 

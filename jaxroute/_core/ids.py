@@ -8,14 +8,14 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroute._core.arrays import as_array, per_row
+from jaxroute._core.arrays import as_array, per_row, refuse_masked
 from jaxroute._core.options import static_int
 
 NOWHERE = -1
 """An index that names no row, so that a scatter drops it."""
 
 
-class Route(NamedTuple):
+class Selection(NamedTuple):
     """Where each position reads from. A position that is neither selected nor ignored is bad."""
 
     target: jax.Array
@@ -24,26 +24,26 @@ class Route(NamedTuple):
     ignored: jax.Array
 
     def blank_unselected(self, rows: jax.Array) -> jax.Array:
-        """Replaces ignored rows by zero and bad ones by `bad_value`."""
+        """Replaces ignored rows by zero and bad ones by NaN."""
         return blank_rows(rows, self.selected, self.ignored)
 
 
 def blank_rows(rows: jax.Array, selected: jax.Array, ignored: jax.Array) -> jax.Array:
-    """Keeps the selected rows. Of the others, ignored ones become zero and the rest `bad_value`."""
-    blank = jnp.where(ignored, jnp.zeros((), rows.dtype), bad_value(rows.dtype))
+    """Keeps the selected rows. Of the others, ignored ones become zero and the rest NaN."""
+    blank = bad_value_where(~(selected | ignored), rows.dtype)
     return jnp.where(per_row(selected, rows), rows, per_row(blank, rows))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ids:
-    """Ids in the caller's dtype. Ops call `route` inside their jit, where it costs no dispatch."""
+    """Ids in the caller's dtype. Ops classify them inside their jit, which costs no dispatch."""
 
     values: Any
     ignore_label: int | None = dataclasses.field(default=None, metadata={"static": True})
     from_end: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def route(self, size: int) -> Route:
+    def classify(self, size: int) -> Selection:
         """Classifies the ids against `size` rows."""
         values = jnp.asarray(self.values)
         limits = jnp.iinfo(values.dtype)
@@ -61,22 +61,25 @@ class Ids:
         else:
             ignored = jnp.zeros_like(values, bool)
         target = jnp.where(fits & ~ignored, target, NOWHERE)
-        return Route(target, (target >= 0) & (target < size), ignored)
+        return Selection(target, (target >= 0) & (target < size), ignored)
 
 
-def bad_value(dtype: np.dtype) -> jax.Array:
-    """What a bad traced id reads: NaN, or `jnp.take`'s fill value where the dtype has no NaN."""
+def bad_value_where(bad: Any, dtype: np.dtype) -> jax.Array:
+    """Zero, or where `bad`, NaN. A dtype without NaN gets `jnp.take`'s fill value."""
     if jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.full((), jnp.nan, dtype)
+        # Chosen as bits, no NaN exists unless an id is bad, so jax_debug_nans stays quiet.
+        bits = jnp.where(bad, np.float32("nan").view(np.int32), np.int32(0))
+        return jax.lax.bitcast_convert_type(bits, jnp.float32).astype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
-        return jnp.asarray(np.asarray(limits.min or limits.max, dtype))
-    return jnp.ones((), dtype)
+        return jnp.where(bad, np.asarray(limits.min or limits.max, dtype), np.zeros((), dtype))
+    return jnp.asarray(bad, dtype)
 
 
 def as_integers(op: str, name: str, ids: Any) -> Any:
     """Returns a JAX array or, with nothing narrowed yet, a NumPy array."""
-    if not isinstance(ids, jax.Array | np.ndarray):
+    if not isinstance(ids, jax.Array) and type(ids) is not np.ndarray:
+        refuse_masked(op, name, ids)
         ids = _from_python(op, name, ids)
     if jnp.issubdtype(ids.dtype, jnp.integer):
         return ids

@@ -9,6 +9,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from jaxroute._core.arrays import refuse_masked
+
 
 def static_int(op: str, name: str, value: Any) -> int:
     """Returns `value` as a Python int, which is what jit's cache may be keyed on."""
@@ -17,6 +19,8 @@ def static_int(op: str, name: str, value: Any) -> int:
             f"{op}: {name} must be known at trace time, but it is traced. "
             "Close over it, or list it in jit's static_argnames."
         )
+    if isinstance(value, np.ndarray):
+        refuse_masked(op, name, value)
     try:
         if not isinstance(value, bool):
             return operator.index(value)
@@ -68,6 +72,7 @@ def check_scalar(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
 
 
 def _cast_exactly(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
+    refuse_masked(op, name, value)
     host: Any = np.asarray(value)
     if host.ndim or not (host.dtype == bool or jnp.issubdtype(host.dtype, jnp.number)):
         raise TypeError(f"{op}: {name} must be a single number, got {value!r}.")

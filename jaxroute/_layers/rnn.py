@@ -11,7 +11,7 @@ from jaxroute._core.arrays import ArrayInput, PyTree, as_array, as_tree
 from jaxroute._core.ids import as_integers
 from jaxroute._core.row_functions import check_leading_axes
 from jaxroute._layers.row_state import number_rows
-from jaxroute._ops.masked_scan import masked_scan
+from jaxroute._ops.masked_scan import as_mask, masked_scan
 
 
 def run_rnn(
@@ -38,7 +38,7 @@ def run_rnn(
         raise ValueError(
             f"MaskedRNN: inputs has shape {x.shape}, but needs [*batch, time, *features]."
         )
-    kept = jnp.ones(steps, bool) if mask is None else as_array("MaskedRNN", "mask", mask)
+    kept = jnp.ones(steps, bool) if mask is None else as_mask("MaskedRNN", mask)
     if kept.shape != steps:
         raise ValueError(
             f"MaskedRNN: mask has shape {kept.shape}, but the steps of inputs are {steps}."
@@ -55,7 +55,7 @@ def run_rnn(
                 f"MaskedRNN: seq_lengths has shape {lengths.shape}, but needs {batch}."
             )
         within = jax.lax.broadcasted_iota(jnp.int32, kept.shape, rank) < lengths[..., None]
-        kept = jnp.where(within, kept, jnp.zeros((), kept.dtype))
+        kept &= within
     if initial_carry is None:
         initial_carry = initialize_carry((*batch, *x.shape[rank + 1 :]))
     carry = as_tree("MaskedRNN", "initial_carry", initial_carry)

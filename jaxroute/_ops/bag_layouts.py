@@ -126,7 +126,7 @@ class Runs(NamedTuple):
     @classmethod
     def from_offsets(cls, offsets: Ids, count: int, include_last_offset: bool) -> "Runs":
         """Splits `count` ids."""
-        route = offsets.route(count + 1)
+        route = offsets.classify(count + 1)
         given, sound = route.target, route.selected
         if not include_last_offset:
             given, sound = jnp.append(given, count), jnp.append(sound, True)

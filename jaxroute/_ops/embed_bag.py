@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxroute._core.arrays import ArrayInput, accumulator_dtype, as_array, keep_rows, per_row
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.ids import NOWHERE, Ids, Route, as_integers, blank_rows, check_ids, on_host
+from jaxroute._core.ids import NOWHERE, Ids, Selection, as_integers, blank_rows, check_ids, on_host
 from jaxroute._core.options import row_dtype
 from jaxroute._core.platforms import on_cpu
 from jaxroute._core.rows import sum_rows_into, take_rows
@@ -21,7 +21,7 @@ from jaxroute._ops.bag_layouts import MAX, SUM, Lookup, Members, Padded, Reducti
 from jaxroute._ops.embed_id import check_table
 
 Mode = Literal["sum", "mean", "sqrtn", "max"]
-Bags = tuple[Padded | Runs, Route]
+Bags = tuple[Padded | Runs, Selection]
 
 
 def embed_bag(
@@ -139,14 +139,16 @@ def _embed_bag(
     dtype: np.dtype,
 ) -> jax.Array:
     _check_operands(ids, weights, mode, dtype)
-    route, bad_offsets = ids.route(table.shape[0]), False
-    layout: Padded | Runs = Padded(route.target.ndim - 1)
+    selection, bad_offsets = ids.classify(table.shape[0]), False
+    layout: Padded | Runs = Padded(selection.target.ndim - 1)
     if offsets is not None:
         # A run may cross from one device's ids into another's.
-        route, weights = replicate((route, weights))
-        layout = Runs.from_offsets(replicate(offsets), len(route.target), include_last_offset)
-        target = jnp.where(layout.unused, NOWHERE, route.target)
-        route = Route(target, route.selected & ~layout.unused, route.ignored | layout.unused)
+        selection, weights = replicate((selection, weights))
+        layout = Runs.from_offsets(replicate(offsets), len(selection.target), include_last_offset)
+        target = jnp.where(layout.unused, NOWHERE, selection.target)
+        selection = Selection(
+            target, selection.selected & ~layout.unused, selection.ignored | layout.unused
+        )
         bad_offsets = layout.bad
 
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -154,7 +156,7 @@ def _embed_bag(
     else:
         wide = dtype
     if weights is not None:
-        weights = keep_rows(route.selected, weights.astype(np.zeros((), wide).real.dtype))
+        weights = keep_rows(selection.selected, weights.astype(np.zeros((), wide).real.dtype))
         if mode == "sqrtn":
             # The scale cancels out, and this one keeps the squares from overflowing or vanishing.
             largest = layout.spread(layout.reduce(MAX, abs(lax.stop_gradient(weights))))
@@ -169,12 +171,12 @@ def _embed_bag(
     out = with_rule(
         forward,
         backward,
-        (layout, route),
+        (layout, selection),
         (table, weights),
         opaque_forward=partial(forward, no_gradient=True),
     )
 
-    sizes = layout.reduce(SUM, route.selected.astype(jnp.int32))
+    sizes = layout.reduce(SUM, selection.selected.astype(jnp.int32))
     # An empty sum is zero already.
     filled = True if mode == "sum" else sizes > 0
     if mode in ("mean", "sqrtn"):
@@ -183,7 +185,7 @@ def _embed_bag(
             filled = sizes != 0
         divisor = jnp.where(filled, sizes, 1).astype(wide)
         out /= per_row(divisor if mode == "mean" else jnp.sqrt(divisor), out)
-    bad_ids = layout.reduce(SUM, (~route.selected & ~route.ignored).astype(jnp.int32)) > 0
+    bad_ids = layout.reduce(SUM, (~selection.selected & ~selection.ignored).astype(jnp.int32)) > 0
     good = ~(bad_ids | bad_offsets)
     return blank_rows(out.astype(dtype), selected=filled & good, ignored=good)
 
@@ -196,10 +198,10 @@ def _forward(
     all_count: bool,
     no_gradient: bool = False,
 ) -> jax.Array:
-    (layout, route), (table, weights) = bags, data
+    (layout, selection), (table, weights) = bags, data
     # Only bad ids stay out of range, for checkify to report. Their bags become NaN afterwards.
-    target = jnp.where(route.ignored, 0, route.target)
-    members = Members(target, None if all_count else route.selected, weights)
+    target = jnp.where(selection.ignored, 0, selection.target)
+    members = Members(target, None if all_count else selection.selected, weights)
 
     def at_once(layout: Padded | Runs, table: jax.Array, members: Members) -> jax.Array:
         return layout.reduce(reduction, Lookup(table, dtype, reduction)(members))
@@ -220,26 +222,26 @@ def _forward(
 def _sum_backward(
     bags: Bags, data: tuple[jax.Array, jax.Array | None], cotangent: jax.Array
 ) -> tuple[jax.Array, jax.Array | None]:
-    (layout, route), (table, weights) = bags, data
+    (layout, selection), (table, weights) = bags, data
     per_id = layout.spread(cotangent)
     if weights is None:
-        return sum_rows_into(table, route.target, per_id), None
-    rows = keep_rows(route.selected, take_rows(table, route.target)).astype(per_id.dtype)
+        return sum_rows_into(table, selection.target, per_id), None
+    rows = keep_rows(selection.selected, take_rows(table, selection.target)).astype(per_id.dtype)
     weights_grad = (rows * per_id).sum(tuple(range(weights.ndim, rows.ndim))).real
     weighted = per_id * per_row(weights, per_id).astype(per_id.dtype)
-    return sum_rows_into(table, route.target, weighted), weights_grad
+    return sum_rows_into(table, selection.target, weighted), weights_grad
 
 
 def _max_backward(
     bags: Bags, data: tuple[jax.Array, None], cotangent: jax.Array
 ) -> tuple[jax.Array, None]:
-    (layout, route), (table, _) = bags, data
+    (layout, selection), (table, _) = bags, data
     lookup = Lookup(lax.stop_gradient(table), cotangent.dtype, MAX)
-    rows = lookup(Members(route.target, route.selected, None))
+    rows = lookup(Members(selection.target, selection.selected, None))
     is_largest = (rows == layout.spread(layout.reduce(MAX, rows))) | jnp.isnan(rows)
-    is_largest &= per_row(route.selected, rows)
-    length = route.target.shape[-1]
+    is_largest &= per_row(selection.selected, rows)
+    length = selection.target.shape[-1]
     earliness = jnp.arange(length, 0, -1, dtype=jnp.int32)
-    earliness = per_row(lax.broadcast_to_rank(earliness, route.target.ndim), rows)
+    earliness = per_row(lax.broadcast_to_rank(earliness, selection.target.ndim), rows)
     wins = earliness == layout.spread(layout.reduce(MAX, jnp.where(is_largest, earliness, 0)))
-    return sum_rows_into(table, route.target, keep_rows(wins, layout.spread(cotangent))), None
+    return sum_rows_into(table, selection.target, keep_rows(wins, layout.spread(cotangent))), None

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxroute._core.arrays import ArrayInput, as_array
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.ids import Ids, Route, check_ids
+from jaxroute._core.ids import Ids, Selection, check_ids
 from jaxroute._core.options import row_dtype
 from jaxroute._core.rows import sum_rows_into, take_rows
 
@@ -56,15 +56,15 @@ def check_table(op: str, table: ArrayInput) -> jax.Array:
 
 @partial(jax.jit, static_argnames="dtype")
 def _embed_id(ids: Ids, table: jax.Array, dtype: np.dtype) -> jax.Array:
-    return with_rule(partial(_forward, dtype=dtype), _backward, ids.route(table.shape[0]), table)
+    return with_rule(partial(_forward, dtype=dtype), _backward, ids.classify(table.shape[0]), table)
 
 
-def _forward(route: Route, table: jax.Array, dtype: np.dtype) -> jax.Array:
+def _forward(selection: Selection, table: jax.Array, dtype: np.dtype) -> jax.Array:
     # Only bad ids stay out of range, so checkify reports them and not the ignored ones.
-    rows = take_rows(table, jnp.where(route.ignored, 0, route.target))
-    return route.blank_unselected(rows.astype(dtype))
+    rows = take_rows(table, jnp.where(selection.ignored, 0, selection.target))
+    return selection.blank_unselected(rows.astype(dtype))
 
 
-def _backward(route: Route, table: jax.Array, cotangent: jax.Array) -> jax.Array:
+def _backward(selection: Selection, table: jax.Array, cotangent: jax.Array) -> jax.Array:
     # The scatter drops ignored and bad ids, which saves a masked copy of the cotangent.
-    return sum_rows_into(table, route.target, cotangent)
+    return sum_rows_into(table, selection.target, cotangent)

@@ -15,6 +15,8 @@ from jaxroute._core.arrays import (
     as_array,
     as_tree,
     check_alike,
+    is_inexact,
+    is_static,
     keep_rows,
     select_rows,
 )
@@ -22,7 +24,7 @@ from jaxroute._core.derivatives import recomputed
 from jaxroute._core.devices import Devices
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row
+from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
 from jaxroute._core.rows import take_rows
 from jaxroute._core.sharding import shard_like
 from jaxroute._ops.embed_id import embed_id
@@ -51,7 +53,8 @@ def masked_scan(
       f: `f(carry, x) -> (carry, y)`, for one step of one row.
       init: A pytree of `[batch, ...]`.
       xs: A pytree of `[batch, time, ...]`.
-      mask: Booleans `[batch, time]`, True where a step is kept, as from `compute_mask`.
+      mask: `[batch, time]`, True where a step is kept, as from `compute_mask`. Of integers, any
+        but 0 keeps its step.
       reverse: Whether to run from the last step to the first.
       masked_output: What a masked step outputs: `"zero"`, or with `"hold"` the last output made, in
         processing order (zero before the first).
@@ -66,12 +69,7 @@ def masked_scan(
       ([5.0], [[1.0, 0.0, 5.0]])
     """
     init, xs = as_tree("masked_scan", "init", init), as_tree("masked_scan", "xs", xs)
-    mask = as_array("masked_scan", "mask", mask)
-    if mask.dtype != bool and mask.size:
-        raise TypeError(
-            f"masked_scan: mask must be boolean, got {mask.dtype}. Pass mask != 0, the result of "
-            "compute_mask, or for lengths jnp.arange(time) < lengths[:, None]."
-        )
+    mask = as_mask("masked_scan", mask)
     if mask.ndim != 2:
         raise ValueError(f"masked_scan: mask must be [batch, time], got shape {mask.shape}.")
     if masked_output not in ("zero", "hold"):
@@ -80,7 +78,7 @@ def masked_scan(
         )
     check_leading_axes("masked_scan", "xs", xs, mask.shape, "the shape of mask")
     check_leading_axes("masked_scan", "init", init, mask.shape[:1], "the batch size of mask")
-    result, row_cost = describe(f, one_row(init, 1), one_row(xs, 2))
+    f, result, row_cost = trace_row_function(f, one_row(init, 1), one_row(xs, 2))
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError("masked_scan: f must return a pair (carry, y).")
     check_alike("masked_scan", "(init, the carry from f)", [one_row(init, 1), result[0]])
@@ -89,11 +87,9 @@ def masked_scan(
 
     devices = Devices.holding((init, xs, mask), 1)
     init, xs, kept = devices.place((init, xs, mask))
-    f = devices.frozen_unless(kept.any(), f, init, jax.tree.map(lambda x: x[:, 0], xs))
-    every_step, widths = (
-        partial(_scan_every_step, f, reverse, devices),
-        _widths(len(kept), row_cost),
-    )
+    f = devices.with_closure_frozen_unless(kept.any(), f, init, jax.tree.map(lambda x: x[:, 0], xs))
+    every_step = partial(_scan_every_step, f, reverse, devices)
+    widths = _widths(len(kept), row_cost) if is_static(*kept.shape) else []
     # An eager scan is compiled on every call, so there the simpler one is faster.
     if len(widths) > 1 and isinstance(kept.any(), jax.core.Tracer):
         kept_steps = partial(_scan_kept_steps, f, reverse, devices, widths)
@@ -101,8 +97,19 @@ def masked_scan(
     else:
         carry, ys = every_step(init, xs, kept)
     if masked_output == "hold":
-        ys = devices.locally(partial(_hold, reverse), ys, kept)
+        ys = devices.on_each_device(partial(_hold, reverse), ys, kept)
     return carry, ys
+
+
+def as_mask(op: str, mask: ArrayInput) -> jax.Array:
+    """Converts booleans or integers. Floats are refused: in an additive mask, 0 means "keep"."""
+    mask = as_array(op, "mask", mask)
+    if is_inexact(mask) and mask.size != 0:
+        raise TypeError(
+            f"{op}: mask must be boolean or integer, got {mask.dtype}. Pass mask != 0, the result "
+            "of compute_mask, or for lengths jnp.arange(time) < lengths[:, None]."
+        )
+    return mask.astype(bool)
 
 
 def _widths(batch: int, row_cost: int) -> list[int]:
@@ -119,14 +126,14 @@ def _filler(devices: Devices, init: PyTree, xs: PyTree, mask: jax.Array, reverse
     """The carry and input of some row's first kept step, on which `f` really is evaluated."""
     row = jnp.argmax(mask.any(1))
     carry, steps, kept = filler_from((init, xs, mask), row)
-    step = len(kept) - 1 - jnp.argmax(kept[::-1]) if reverse else jnp.argmax(kept)
-    return devices.borrow_unless(mask.any(), (carry, filler_from(steps, step)))
+    step = kept.shape[0] - 1 - jnp.argmax(kept[::-1]) if reverse else jnp.argmax(kept)
+    return devices.filler_from_any_device(mask.any(), (carry, filler_from(steps, step)))
 
 
 def _step(
     f: Step, filler: PyTree, carry: PyTree, x: PyTree, kept: jax.Array
 ) -> tuple[PyTree, PyTree]:
-    new, y = jax.vmap(lambda _, row: f(*row))(kept, select_rows(kept, (carry, x), filler))
+    new, y = map_rows(f, kept, *select_rows(kept, (carry, x), filler))
     return jax.tree.map(shard_like, select_rows(kept, new, carry), carry), y
 
 
@@ -196,6 +203,6 @@ def _scan_kept_steps(
 
 def _hold(reverse: bool, ys: PyTree, mask: jax.Array) -> PyTree:
     step = jnp.arange(mask.size, dtype=jnp.int32).reshape(mask.shape)
-    none, latest = (mask.size, lax.cummin) if reverse else (-1, lax.cummax)
+    none, latest = (jnp.iinfo(jnp.int32).max, lax.cummin) if reverse else (-1, lax.cummax)
     source = latest(jnp.where(mask, step, none), 1, reverse=reverse)
     return jax.tree.map(lambda y: embed_id(source, y, ignore_label=none), _flat(ys))

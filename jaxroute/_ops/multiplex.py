@@ -19,7 +19,7 @@ from jaxroute._core.arrays import (
     per_row,
 )
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.ids import Ids, Route, check_ids
+from jaxroute._core.ids import Ids, Selection, check_ids
 from jaxroute._core.platforms import on_one_cpu
 
 
@@ -60,12 +60,12 @@ def multiplex(
     return run(check_ids("multiplex", ids, count, ignore_label, of="candidates"), candidates)
 
 
-def _route_for(ids: Ids, count: int, shape: tuple[int, ...]) -> Route:
-    route, ids_shape = ids.route(count), ids.values.shape
+def _selection_for(ids: Ids, count: int, shape: tuple[int, ...]) -> Selection:
+    selection, ids_shape = ids.classify(count), ids.values.shape
     if ids_shape == shape[: len(ids_shape)]:
-        return route
+        return selection
     if shape and ids_shape == (shape[0], 1):
-        return Route(*(part[:, 0] for part in route))
+        return Selection(*(part[:, 0] for part in selection))
     raise ValueError(
         f"multiplex: ids has shape {ids_shape}, but a candidate has shape {shape}. "
         "Give one id per row: ids must be [batch], [batch, 1] or a prefix of a candidate's shape."
@@ -81,19 +81,19 @@ def _multiplex_sequence(ids: Ids, candidates: list[PyTree]) -> PyTree:
 @jax.jit
 def choose(ids: Ids, *candidates: jax.Array) -> jax.Array:
     """Multiplexes like arrays. The jit lets leaves of one shape share a trace."""
-    route = _route_for(ids, len(candidates), candidates[0].shape)
-    return with_rule(_forward, _backward, route, candidates)
+    selection = _selection_for(ids, len(candidates), candidates[0].shape)
+    return with_rule(_forward, _backward, selection, candidates)
 
 
-def _forward(route: Route, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    count, row_size = len(candidates), math.prod(candidates[0].shape[route.target.ndim :])
-    sizes = (*route.target.shape, row_size)
+def _forward(selection: Selection, candidates: tuple[jax.Array, ...]) -> jax.Array:
+    count, row_size = len(candidates), math.prod(candidates[0].shape[selection.target.ndim :])
+    sizes = (*selection.target.shape, row_size)
     # Branching costs about as much per row as selecting among 16,384 values.
     if count >= 32 and all(isinstance(n, int) and n for n in sizes) and count * row_size >= 16384:
-        rows = on_one_cpu(_branch_per_row, _select_per_element, route.target, candidates)
+        rows = on_one_cpu(_branch_per_row, _select_per_element, selection.target, candidates)
     else:
-        rows = _select_per_element(route.target, candidates)
-    return route.blank_unselected(rows)
+        rows = _select_per_element(selection.target, candidates)
+    return selection.blank_unselected(rows)
 
 
 def _select_per_element(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
@@ -116,26 +116,28 @@ def _branch_per_row(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax
 
 
 def _backward(
-    route: Route, candidates: tuple[jax.Array, ...], cotangent: jax.Array
+    selection: Selection, candidates: tuple[jax.Array, ...], cotangent: jax.Array
 ) -> tuple[jax.Array, ...]:
     # Compared at full size, the ids fuse into each select instead of making K small kernels.
-    target, cotangent = jnp.broadcast_arrays(per_row(route.target, cotangent), cotangent)
+    target, cotangent = jnp.broadcast_arrays(per_row(selection.target, cotangent), cotangent)
     return tuple(keep_rows(target == k, cotangent) for k in range(len(candidates)))
 
 
 @jax.jit
 def _multiplex_stacked(ids: Ids, candidates: jax.Array) -> jax.Array:
-    route = _route_for(ids, candidates.shape[0], candidates.shape[1:])
-    return with_rule(_stacked_forward, _stacked_backward, route, candidates)
+    selection = _selection_for(ids, candidates.shape[0], candidates.shape[1:])
+    return with_rule(_stacked_forward, _stacked_backward, selection, candidates)
 
 
-def _stacked_forward(route: Route, candidates: jax.Array) -> jax.Array:
-    which = per_row(route.target[None], candidates)
+def _stacked_forward(selection: Selection, candidates: jax.Array) -> jax.Array:
+    which = per_row(selection.target[None], candidates)
     rows = jnp.take_along_axis(candidates, which, axis=0, mode="clip")[0]
-    return route.blank_unselected(rows)
+    return selection.blank_unselected(rows)
 
 
-def _stacked_backward(route: Route, candidates: jax.Array, cotangent: jax.Array) -> jax.Array:
-    which = route.target[None]
+def _stacked_backward(
+    selection: Selection, candidates: jax.Array, cotangent: jax.Array
+) -> jax.Array:
+    which = selection.target[None]
     own_rows = which == per_row(jnp.arange(candidates.shape[0], dtype=which.dtype), which)
     return keep_rows(own_rows, cotangent[None])

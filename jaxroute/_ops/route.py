@@ -16,15 +16,17 @@ from jaxroute._core.arrays import (
     as_array,
     as_tree,
     is_inexact,
+    is_static,
     keep_rows,
     per_row,
     select_rows,
 )
-from jaxroute._core.devices import Devices, freeze_unless, switch_or_zeros
-from jaxroute._core.ids import Route, check_ids
+from jaxroute._core.derivatives import needs_widening, widened
+from jaxroute._core.devices import Devices, stop_gradient_unless, switch_or_zeros
+from jaxroute._core.ids import Selection, check_ids
 from jaxroute._core.platforms import on_one_cpu
 from jaxroute._core.regroup import combine, dispatch, filler_from
-from jaxroute._core.row_functions import check_leading_axes, describe, one_row
+from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
 from jaxroute._core.rows import take_rows
 from jaxroute._core.sharding import replicate, vary_together
 from jaxroute._ops.blocks import (
@@ -32,9 +34,7 @@ from jaxroute._ops.blocks import (
     choices_of,
     group_into_blocks,
     loop_over_blocks,
-    narrowed,
     run_routed,
-    widened,
 )
 from jaxroute._ops.embed_id import embed_id
 
@@ -46,6 +46,11 @@ MOST_COPIED_PARAMETERS = 100_000
 FREE_PARAMETERS_PER_ROW = 32
 # Up to this many multiply-adds, the filler that one batch of blocks runs costs less than a loop.
 MOST_UNLOOPED_COST = 10_000_000
+
+STACK_ADVICE = (
+    " If params lists one pytree for each expert, stack them:"
+    " jax.tree.map(lambda *leaves: jnp.stack(leaves), *params)."
+)
 
 
 def route(
@@ -92,7 +97,15 @@ def route(
         shape, source = shape[:-1], "the shape of ids without its last axis"
     check_leading_axes("route", "x", x, shape, source)
 
-    result, row_cost = describe(expert, one_row(params, 1), one_row(x, len(shape)))
+    try:
+        expert, result, row_cost = trace_row_function(
+            expert, one_row(params, 1), one_row(x, len(shape))
+        )
+    except (TypeError, ValueError, IndexError, AttributeError, KeyError) as error:
+        # A list of bare arrays is as likely to be one expert's layers, each of them stacked.
+        if _looks_unstacked(params) and not isinstance(params[0], jax.Array):
+            raise ValueError(f"route: expert raised {error!r}.{STACK_ADVICE}") from error
+        raise
     choices = choices_of(checked, experts, weights is None)
     out = run_routed(partial(_run, expert, params, row_cost), choices, x, result)
     if weights is None:
@@ -101,15 +114,24 @@ def route(
 
 
 def _count_experts(params: PyTree) -> int:
-    leaves = jax.tree.leaves(params)
+    leaves, fix = jax.tree.leaves(params), STACK_ADVICE if _looks_unstacked(params) else ""
     if not leaves or not leaves[0].ndim or not len(leaves[0]):
-        raise ValueError("route: params must hold arrays of shape [experts, ...], with 1 or more.")
-    check_leading_axes("route", "params", params, leaves[0].shape[:1], "the number of experts")
+        raise ValueError(
+            f"route: params must hold arrays of shape [experts, ...], with 1 or more.{fix}"
+        )
+    check_leading_axes("route", "params", params, leaves[0].shape[:1], "the number of experts", fix)
     return len(leaves[0])
 
 
+def _looks_unstacked(params: PyTree) -> bool:
+    if not isinstance(params, list | tuple) or len(params) < 2:
+        return False
+    layouts = {(jax.tree.structure(p), *map(jnp.shape, jax.tree.leaves(p))) for p in params}
+    return len(layouts) == 1
+
+
 @jax.jit
-def _weighted_sum(choices: Route, weights: jax.Array, out: PyTree) -> PyTree:
+def _weighted_sum(choices: Selection, weights: jax.Array, out: PyTree) -> PyTree:
     weights = keep_rows(choices.selected, weights)
 
     def total(y: jax.Array) -> jax.Array:
@@ -134,16 +156,25 @@ def _params_of(params: PyTree, group: jax.Array) -> PyTree:
 
 
 def _run(
-    expert: Expert, params: PyTree, row_cost: int, devices: Devices, choices: Route, rows: PyTree
+    expert: Expert,
+    params: PyTree,
+    row_cost: int,
+    devices: Devices,
+    choices: Selection,
+    rows: PyTree,
 ) -> PyTree:
     (_, k), experts = choices.target.shape, len(jax.tree.leaves(params)[0])
     items, any_selected = choices.target.size // devices.size, choices.selected.any()
     parameters = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params))
     params = jax.tree.map(lambda p: vary_together((p, any_selected))[0], replicate(params))
-    expert = devices.frozen_unless(any_selected, expert, params, rows)
-    on_block = jax.vmap(expert, (None, 0))
+    expert = devices.with_closure_frozen_unless(any_selected, expert, params, rows)
 
-    def run_where(real: jax.Array, fn: Expert, group: jax.Array, slots: PyTree) -> PyTree:
+    def on_block(own: PyTree, rows: PyTree, real: jax.Array) -> PyTree:
+        return map_rows(partial(expert, own), real, rows)
+
+    def run_where(
+        real: jax.Array, fn: Callable[..., PyTree], group: jax.Array, slots: PyTree
+    ) -> PyTree:
         """Runs `fn` on every slot. Those that aren't real get an expert and a row that it has."""
         row = jnp.argmax(choices.selected.any(1))
         filler = (
@@ -151,43 +182,51 @@ def _run(
             filler_from(rows, row),
         )
         group, slots = select_rows(
-            real, (group, slots), devices.borrow_unless(any_selected, filler)
+            real, (group, slots), devices.filler_from_any_device(any_selected, filler)
         )
-        own = _params_of(freeze_unless(any_selected, params) if devices.axes else params, group)
-        return devices.switch(any_selected, [jax.vmap(fn)], own, slots)
+        own = _params_of(
+            stop_gradient_unless(any_selected, params) if devices.axes else params, group
+        )
+        return devices.switch(any_selected, [fn], own, slots)
 
-    def one_by_one(choices: Route, rows: PyTree) -> PyTree:
-        def spread(choices: Route, rows: PyTree) -> PyTree:
+    def one_by_one(choices: Selection, rows: PyTree) -> PyTree:
+        def spread(choices: Selection, rows: PyTree) -> PyTree:
             each = jax.tree.map(lambda x: jnp.repeat(x, k, axis=0), rows)
             return choices.selected.ravel(), choices.target.ravel(), each
 
         def regroup(out: PyTree) -> PyTree:
             return jax.tree.map(lambda y: y.reshape(items // k, k, *y.shape[1:]), out)
 
-        real, group, each = devices.locally(spread, choices, rows)
-        return devices.locally(regroup, run_where(real, expert, group, each))
+        real, group, each = devices.on_each_device(spread, choices, rows)
+        return devices.on_each_device(regroup, run_where(real, jax.vmap(expert), group, each))
 
-    def all_blocks_at_once(choices: Route, rows: PyTree) -> PyTree:
-        def group(choices: Route, rows: PyTree) -> PyTree:
-            blocks = group_into_blocks(
-                choices, experts, block_size(items, experts, items / experts / 2)
-            )
+    def all_blocks_at_once(choices: Selection, rows: PyTree) -> PyTree:
+        def group(choices: Selection, rows: PyTree) -> PyTree:
+            blocks = group_into_blocks(choices, experts, block_size(items, experts))
             return blocks, dispatch(blocks.placement, rows)
 
-        blocks, slots = devices.locally(group, choices, rows)
-        out = run_where(blocks.occupied, on_block, blocks.group, slots)
-        return devices.locally(combine, blocks.placement, out)
+        blocks, slots = devices.on_each_device(group, choices, rows)
+        on_blocks = partial(jax.vmap(on_block), real=blocks.placement.real)
+        out = run_where(blocks.occupied, on_blocks, blocks.group, slots)
+        return devices.on_each_device(combine, blocks.placement, out)
 
-    def block_by_block(choices: Route, rows: PyTree) -> PyTree:
-        # The loop would widen them too, but then narrow every expert's parameters on each turn.
+    def block_by_block(choices: Selection, rows: PyTree) -> PyTree:
         wide = jax.tree.map(widened, params)
 
-        def run_block(group: jax.Array, occupied: jax.Array, rows: PyTree) -> PyTree:
-            own = jax.tree.map(narrowed, _params_of(wide, group), params)
-            return switch_or_zeros(occupied.astype(jnp.int32), [on_block], own, rows)
+        def run_block(
+            group: jax.Array, occupied: jax.Array, real: jax.Array, rows: PyTree
+        ) -> PyTree:
+            own = jax.tree.map(
+                lambda w, p: w.astype(p.dtype) if needs_widening(p) else w,
+                _params_of(wide, group),
+                params,
+            )
+            return switch_or_zeros(occupied.astype(jnp.int32), [on_block], own, rows, real)
 
         return loop_over_blocks(run_block, choices, rows, experts, row_cost, parameters)
 
+    if not is_static(items, parameters):
+        return all_blocks_at_once(choices, rows)
     if items <= experts or items * (parameters - FREE_PARAMETERS_PER_ROW) <= MOST_COPIED_PARAMETERS:
         return one_by_one(choices, rows)
     # An eager loop would be compiled on every call.

@@ -8,7 +8,7 @@ import jax
 import jax.core
 import numpy as np
 
-from jaxroute._core.arrays import PyTree, as_array, check_alike
+from jaxroute._core.arrays import PyTree, as_array, check_alike, refuse_masked
 from jaxroute._core.ids import Ids, check_index
 from jaxroute._ops.multiplex import choose
 
@@ -62,6 +62,7 @@ def _check_key(table: Mapping[Any, PyTree], key: Any) -> Any:
             "Make index static, or put the entries in a list."
         )
     if isinstance(key, jax.Array | np.ndarray) and key.ndim == 0:
+        refuse_masked("select_table", "index", key)
         key = key.item()
     if type(key).__hash__ is None or key not in table:
         raise MissingKeyError(f"select_table: index is {key!r}, but the keys are {list(table)}.")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxroute._core.arrays import PyTree, as_trees, check_alike
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.ids import bad_value
+from jaxroute._core.ids import bad_value_where
 from jaxroute._core.options import cast_scalar, check_scalar, normalize_axis, static_int
 from jaxroute._core.sharding import axes_of, shard_like
 
@@ -69,7 +69,8 @@ def _pad_ends(
             return padded
         # A select, because `lax.pad` can't be differentiated in its value alone.
         is_data = lax.pad(jnp.ones_like(leaf, bool), False, widths)
-        return jnp.where(is_data, padded, jnp.where(changed, bad_value(fill.dtype), fill))
+        checked_fill = jnp.where(changed, bad_value_where(changed, fill.dtype), fill)
+        return jnp.where(is_data, padded, checked_fill)
 
     return tuple(map(pad, leaves))
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, as_tree, keep_rows
 from jaxroute._core.derivatives import Backward, Forward, with_rule
-from jaxroute._core.ids import Ids, Route, check_index
+from jaxroute._core.ids import Ids, Selection, check_index
 from jaxroute._core.options import normalize_axis, static_int
 from jaxroute._core.sharding import axes_of, partitioned, shard_count, zeros_like
 
@@ -94,34 +94,41 @@ def _static_part(x: PyTree, index: int, stack_size: int, axis: int) -> PyTree:
 @partial(jax.jit, static_argnames=("stack_size", "axis"))
 def _traced_part(x: PyTree, index: Ids, stack_size: int, axis: int) -> PyTree:
     _check_leaves(x, stack_size, axis)
-    route = index.route(stack_size)
+    selection = index.classify(stack_size)
 
-    def start(route: Route, leaf: jax.Array) -> jax.Array:
-        return jnp.where(route.selected, route.target, 0) * (leaf.shape[axis] // stack_size)
+    def start(selection: Selection, leaf: jax.Array) -> jax.Array:
+        return jnp.where(selection.selected, selection.target, 0) * (leaf.shape[axis] // stack_size)
 
-    def forward(route: Route, leaf: jax.Array) -> jax.Array:
+    def forward(selection: Selection, leaf: jax.Array) -> jax.Array:
         part = lax.dynamic_slice_in_dim(
-            leaf, start(route, leaf), leaf.shape[axis] // stack_size, axis
+            leaf, start(selection, leaf), leaf.shape[axis] // stack_size, axis
         )
-        return route.blank_unselected(part)
+        return selection.blank_unselected(part)
 
-    def backward(route: Route, leaf: jax.Array, cotangent: jax.Array) -> jax.Array:
+    def backward(selection: Selection, leaf: jax.Array, cotangent: jax.Array) -> jax.Array:
         # Under vmap over the index, this becomes a sum of many parts.
         wide = accumulator_dtype(leaf.dtype)
-        part = keep_rows(route.selected, cotangent).astype(wide)
+        part = keep_rows(selection.selected, cotangent).astype(wide)
         whole = lax.dynamic_update_slice_in_dim(
-            zeros_like(leaf, wide), part, start(route, leaf), axis
+            zeros_like(leaf, wide), part, start(selection, leaf), axis
         )
         return whole.astype(leaf.dtype)
 
-    return jax.tree.map(lambda leaf: _split(forward, backward, route, leaf, stack_size, axis), x)
+    return jax.tree.map(
+        lambda leaf: _split(forward, backward, selection, leaf, stack_size, axis), x
+    )
 
 
 def _split(
-    forward: Forward, backward: Backward, route: Any, leaf: jax.Array, stack_size: int, axis: int
+    forward: Forward,
+    backward: Backward,
+    selection: Any,
+    leaf: jax.Array,
+    stack_size: int,
+    axis: int,
 ) -> Any:
     """Applies a rule. Parts stay split over the mesh as `leaf` is, where their size allows."""
     axes = list(axes_of(leaf))
     if leaf.shape[axis] // stack_size % shard_count(leaf, axis) != 0:
         axes[axis] = ()
-    return partitioned(partial(with_rule, forward, backward), tuple(axes), route, leaf)
+    return partitioned(partial(with_rule, forward, backward), tuple(axes), selection, leaf)

@@ -1,0 +1,66 @@
+"""The one walker of jaxprs, and what differs between JAX releases in reading them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from jax.extend.core import Literal, jaxprs_in_params, primitives
+
+# JAX's own annotations hide the shapes of an equation's variables.
+Equation: TypeAlias = Any
+Jaxpr: TypeAlias = Any
+
+_CALLS = {
+    primitives.jit_p: "jaxpr",
+    primitives.remat_p: "jaxpr",
+    primitives.closed_call_p: "call_jaxpr",
+}
+_CALLS_WITH_RULES = {
+    primitives.custom_jvp_call_p: "call_jaxpr",
+    primitives.custom_vjp_call_p: "call_jaxpr",
+}
+
+
+def open_jaxpr(closed: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """Returns (jaxpr, constants), whether or not this JAX wraps the one around the other."""
+    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def called_jaxpr(eqn: Equation, *, drop_rules: bool = False) -> Jaxpr | None:
+    """The body of a plain call. With `drop_rules`, also of one that has custom derivatives."""
+    name = _CALLS.get(eqn.primitive) or (drop_rules and _CALLS_WITH_RULES.get(eqn.primitive))
+    return eqn.params[name] if name else None
+
+
+def all_equations(closed: Jaxpr) -> Iterator[Equation]:
+    """Every equation, those of inner jaxprs included."""
+    for eqn in open_jaxpr(closed)[0].eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from all_equations(inner)
+
+
+def bind(eqn: Equation, operands: Sequence[Any], **new_params: Any) -> list[Any]:
+    """Runs one equation as JAX would."""
+    primitive = eqn.primitive
+    with eqn.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params | new_params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def walk(
+    closed: Jaxpr,
+    args: Sequence[Any],
+    apply: Callable[[Equation, list[Any]], Sequence[Any]] = bind,
+    constant: Callable[[Any, Any], Any] = lambda value, aval: value,
+) -> list[Any]:
+    """Runs a jaxpr, with `apply` for each equation and `constant` for each value that it holds."""
+    jaxpr, constants = open_jaxpr(closed)
+    values = {var: constant(x, var.aval) for var, x in zip(jaxpr.constvars, constants, strict=True)}
+    values.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Any) -> Any:
+        return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
