@@ -212,6 +212,8 @@ def test_forward_never_stores_the_rows(mode, flat):
         (W, {"offsets": []}, ValueError, "must start with 0"),
         (W, {"offsets": [0.0]}, TypeError, "offsets must have an integer dtype"),
         (W.astype(np.int32), {}, TypeError, "dtype=jnp.float32"),
+        (W.astype(np.int8), {"mode": "sum", "dtype": np.int8}, TypeError, "could wrap around"),
+        (W.astype(np.uint32), {"mode": "sum", "weights": [1, -1]}, TypeError, "could wrap around"),
         (W * 1j, {"mode": "max"}, TypeError, "no order"),
     ],
 )
@@ -221,7 +223,25 @@ def test_refusals(table, options, error, message):
 
 
 def test_narrow_integer_table():
-    assert_same(embed_bag([[0, 1]], np.ones((2, 1), np.int8), mode="sum"), [[2]])
+    table = np.full((2, 1), 100, np.int8)
+    assert_same(embed_bag([[0, 1, 0]], table, mode="sum"), [[300]])
+    assert_same(embed_bag([0], table.astype(np.uint8), mode="sum", weights=[-3]), [-300])
+    assert embed_bag([0], table, mode="max").dtype == np.int8
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("form", ["padded", "offsets", "last_offset"])
+def test_export_with_symbolic_lengths_and_offsets(mode, form):
+    def step(ids, offsets):
+        options = {"offsets": offsets, "include_last_offset": form == "last_offset"}
+        return grad_of_sum(lambda t: embed_bag(ids, t, mode=mode, **options) ** 2, W)
+
+    bags, length = jax.export.symbolic_shape("bags, length")
+    args, types = (np.int32([[0, 2, 2], [1, 0, 1]]), None), (spec((bags, length), int), None)
+    if form != "padded":
+        args = args[0].ravel(), np.int32([0, 1, 4])
+        types = spec((length,), int), spec((bags,), int)
+    assert_close(jax.export.export(jax.jit(step))(*types).call(*args), jax.jit(step)(*args))
 
 
 @pytest.mark.parametrize("weight", [1e-23, 1e20])

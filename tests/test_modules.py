@@ -107,3 +107,38 @@ def test_masking_by_nan_traces_once():
 
 def test_both_apis_have_the_same_modules():
     assert set(jaxroute.linen.__all__) == {n for n in jaxroute.nnx.__all__ if n[0].isupper()}
+
+
+def test_embed_bag_uses_promote_dtype(standard_promotion):
+    def doubled(*arrays, **_):
+        return [2 * x for x in jax.tree.leaves(arrays)]
+
+    options = {"embedding_init": jax.nn.initializers.ones, "promote_dtype": doubled}
+    assert_same(jaxroute.nnx.EmbedBag(3, 1, rngs=nnx.Rngs(0), **options)([0, 1]), [2])
+    out, _ = jaxroute.linen.EmbedBag(3, 1, **options).init_with_output(jax.random.key(0), [0, 1])
+    assert_same(out, [2])
+
+
+def test_embed_bag_sums_narrow_integers_in_int32(standard_promotion):
+    options = {"embedding_init": jax.nn.initializers.constant(100), "param_dtype": jnp.int8}
+    assert_same(
+        jaxroute.nnx.EmbedBag(3, 1, mode="sum", rngs=nnx.Rngs(0), **options)([0] * 3), [300]
+    )
+
+
+def test_masked_rnn_takes_integer_masks_and_rbg_keys(standard_promotion):
+    class Noise(nnx.RNNCellBase):
+        num_feature_axes = 1
+
+        def __init__(self):
+            self.rngs = nnx.Rngs(jax.random.key(0, impl="rbg"))
+
+        def __call__(self, carry, x):
+            return carry, self.rngs.uniform(x.shape)
+
+    mask = np.int64([[1, 0, 0, 0], [1, 1, 1, 1]])
+    noise = jaxroute.nnx.MaskedRNN(Noise())(
+        np.ones((2, 4, 1), "f"), mask=mask, initial_carry=[0, 0]
+    )
+    assert_same(noise[..., 0] != 0, mask)
+    assert len(np.unique(noise[mask != 0])) == mask.sum()

@@ -13,8 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxroute import embed_bag, embed_id, sparse
-from jaxroute.sparse import _distinct
-from tests.helpers import assert_close, normal, spec
+from tests.helpers import assert_close, assert_same, normal, spec
 from tests.meshes import both_axis_types, collective_elements, cpu_mesh
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -136,15 +135,65 @@ def test_dense_gradient_of_few_ids_moves_no_shard_of_the_table():
     assert max(collective_elements(compiled)) <= IDS.size * WIDTH
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_sparse_step_exports_with_the_platform_s_own_tactics(platform):
-    tx = sparse.lazy(optax.adam(0.1))
-    args = start(), tx.init(start()), IDS
-    module = export.export(jax.jit(stepper(tx, bag_loss)), platforms=[platform])(
-        *args
-    ).mlir_module()
-    assert (str(_distinct.MULTIPLIER) in module) == (platform == "cpu")
-    assert ("stablehlo.sort" in module) == (platform != "cpu")
+@pytest.mark.parametrize("spread", ["pmap", "shard_map", "shard_map_unchecked"])
+@pytest.mark.parametrize("bad_id", [False, True])
+def test_replicas_stay_equal_with_pmean(spread, bad_id):
+    def step(params, state, ids):
+        if spread == "shard_map":
+            # Otherwise JAX has summed the gradient of a replicated parameter already.
+            value, grads = sparse.value_and_grad(bag_loss)(
+                jax.lax.pcast(params, "data", to="varying"), ids
+            )
+        else:
+            value, grads = sparse.value_and_grad(bag_loss)(params, ids)
+        updates, state = ADAM.update(sparse.pmean(grads, "data"), state, params)
+        return optax.apply_updates(params, updates), state, jax.lax.pmean(value, "data")
+
+    ids = IDS.copy()
+    ids[-1, -1] = 99 if bad_id else ids[-1, -1]
+    args = start(), ADAM.init(start())
+    expected = jax.jit(stepper(ADAM, lambda *args: bag_loss(*args) / 2))(*args, ids)
+    if spread == "pmap":
+        each = jax.pmap(step, "data", in_axes=(None, None, 0), devices=jax.devices("cpu")[:2])
+        replicas = jax.device_get(each(*args, ids.reshape(2, 4, 3)))
+    else:
+        each = jax.shard_map(
+            lambda *args: jax.tree.map(lambda x: x[None], step(*args)),
+            mesh=cpu_mesh(AxisType.Auto),
+            in_specs=(P(), P(), P("data")),
+            out_specs=P("data"),
+            check_vma=spread == "shard_map",
+        )
+        replicas = jax.device_get(jax.jit(each)(*args, ids))
+    first, second = (jax.tree.map(lambda x, k=k: x[k], replicas) for k in range(2))
+    assert_same(first, second)
+    assert_close(first, expected)
+    assert np.isnan(first[2]) == bad_id
+
+
+def test_one_device_s_nan_stops_all_that_share_the_gradient():
+    def step(params, state, ids):
+        return stepper(ADAM, lookup_loss)(params, state, ids)[:2]
+
+    specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
+    step = jax.jit(jax.shard_map(step, mesh=cpu_mesh(AxisType.Auto), **specs))
+    args = start(), ADAM.init(start())
+    assert_same(step(*args, np.int32([0, 1, 2, 99])), args)
+
+
+@both_axis_types
+def test_16_bit_and_grown_tables_keep_their_state_split(axis_type):
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        params, _, ids = placed(ADAM, P("model"))
+        params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), params)
+        state = ADAM.init(params)
+        new, new_state, _ = jax.jit(stepper(ADAM, lookup_loss))(params, state, ids)
+        grown = sparse.carry_over(ADAM, placed(ADAM, P("model"), 32)[0], new_state)
+    for leaf in jax.tree.leaves((state, new, new_state, grown)):
+        if leaf.shape[:1] in [(16,), (32,)]:
+            assert leaf.sharding.spec[0] == "model"
+    moments = [optax.tree.get(each, "mu")["embedding"] for each in (new_state, grown)]
+    assert_same(moments[1], np.r_[moments[0], np.zeros((16, WIDTH))])
 
 
 def test_one_export_of_the_sparse_step_serves_every_platform():

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
 
-from jaxroute import embed_bag, embed_id, sparse
-from jaxroute.sparse import _distinct
-from tests.helpers import W, assert_close, assert_same, densified, normal
+from jaxroute import embed_bag, embed_id, sparse, switch_rows
+from tests.helpers import W, assert_close, assert_same, densified, normal, spec
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -26,6 +27,7 @@ LOOKUPS = {
     "static_rows": lambda t, i: t[1:3] + t[5],
     "scaled_table": lambda t, i: (t * 2.0 / 3.0)[i],
     "masked_table": lambda t, i: jnp.where(jnp.arange(ROWS)[:, None] > 1, t, 0)[i],
+    "reshaped_table": lambda t, i: -t[:, None].reshape(ROWS, 3, 1)[i, :, 0],
     "ids_from_values": lambda t, i: embed_id(jnp.argmax(t[i], -1), t),
 }
 WRAPPERS = {
@@ -91,17 +93,6 @@ def test_random_programs(lookup, wrappers, seed):
     check_program(lookup, wrappers, seed)
 
 
-@pytest.mark.parametrize("number", [_distinct._number_by_hashing, _distinct._number_by_sorting])
-@pytest.mark.parametrize("stride", [1, 2**12, 2**20])
-def test_numbering_of_distinct_ids(number, stride):
-    ids = np.random.default_rng(0).integers(0, 1500, 3000) * stride
-    ids[::7] = -1
-    numbers = np.asarray(jax.jit(number)(ids))[ids >= 0]
-    count = len(set(ids[ids >= 0]))
-    assert set(numbers) == set(range(count))
-    assert len(set(zip(numbers, ids[ids >= 0], strict=True))) == count
-
-
 def lookup_grad(ids, table=W, **options):
     return sparse.grad(lambda p: embed_id(ids, p["embedding"], **options).sum())(
         {"embedding": table}
@@ -136,6 +127,118 @@ def test_duplicates_add_up_in_float32():
     grad = lookup_grad(np.zeros(4096, int), jnp.asarray(W, jnp.bfloat16))["embedding"]
     assert grad.dtype == jnp.bfloat16
     assert_same(grad.todense()[0], [4096, 4096])
+
+
+@pytest.mark.parametrize(
+    ("table", "prepare", "scale", "expected"),
+    [
+        (W, lambda t: (t * 32).astype(jnp.float16), 4096, 131072),
+        (W, lambda t: (t * 1.003).astype(jnp.bfloat16), 1, 1.003),
+        (W, lambda t: (t / (W[:, :1] * 0 + 2.0**-5)).astype(jnp.float16), 4096, 131072),
+        (W + 0j, lambda t: (t * (1 + 2j)).imag, 1, 2 - 1j),
+        (W + 0j, lambda t: (t * (1 + 2j)).real, 1, 1 + 2j),
+    ],
+)
+def test_factors_apply_in_the_table_s_precision(table, prepare, scale, expected):
+    def loss(params):
+        return scale * prepare(params["embedding"])[jnp.array([1])].astype(jnp.float32).sum()
+
+    assert_close(sparse.grad(loss)({"embedding": table})["embedding"].todense()[1], [expected] * 2)
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda t, i: jnp.take(t, i[None], axis=0, mode="clip"),
+        lambda t, i: lax.dynamic_slice_in_dim(t, i, 1),
+    ],
+)
+@pytest.mark.parametrize("index", [np.uint32(2**31 + 5), np.uint8(200), np.int32(2**31 - 1)])
+def test_a_clipped_id_trains_the_row_that_it_read(lookup, index):
+    step = jax.jit(sparse.value_and_grad(lambda p, i: lookup(p["embedding"], i).sum()))
+    value, grads = step({"embedding": W}, index)
+    assert value == W[-1].sum()
+    assert_same(grads["embedding"].todense(), [[0, 0], [0, 0], [1, 1]])
+
+
+@pytest.mark.parametrize("rows", [2, 3, 300])
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda t, i: t[i, 0],
+        lambda t, i: t[:, 0][i],
+        lambda t, i: t.squeeze(1)[i],
+        lambda t, i: t[i[0], 0],
+    ],
+)
+def test_a_column_of_biases(rows, lookup):
+    def loss(params):
+        return jnp.sin(lookup(params["embedding"], jnp.array([1, 0, 1]))).sum()
+
+    params = {"embedding": normal(np.random.default_rng(0), rows, 1)}
+    assert_close(densified(jax.jit(sparse.grad(loss))(params)), jax.jit(jax.grad(loss))(params))
+
+
+@pytest.mark.parametrize("lookup", [embed_id, lambda i, t: t[i]], ids=["embed_id", "indexing"])
+def test_lookup_in_a_cond_in_a_branch(lookup, every_tactic):
+    def loss(params, ids):
+        def branch(i):
+            return lax.cond(i > 0, lambda: jnp.sin(lookup(i, params["embedding"])), lambda: W[0])
+
+        return switch_rows(ids % 2, [branch, lambda i: lookup(i, params["embedding"])], ids).sum()
+
+    args = {"embedding": jnp.asarray(W)}, np.array([0, 2, 1, 2, 0])
+    assert_close(densified(jax.jit(sparse.grad(loss))(*args)), jax.jit(jax.grad(loss))(*args))
+
+
+def test_a_branch_for_another_platform_is_not_compiled():
+    # A primitive with no lowering stands for a kernel that only another platform has.
+    elsewhere = Primitive("elsewhere")
+    elsewhere.def_abstract_eval(lambda x: x)
+    ad.deflinear2(elsewhere, lambda cotangent, _: [elsewhere.bind(cotangent)])
+
+    def loss(params):
+        return lax.platform_dependent(
+            params["embedding"], tpu=lambda t: elsewhere.bind(t[0]), default=lambda t: t[1]
+        ).sum()
+
+    grads = jax.jit(sparse.grad(loss))({"embedding": W})
+    assert_same(grads["embedding"].todense(), [[0, 0], [1, 1], [0, 0]])
+
+
+@pytest.mark.parametrize("check", [jax.checking_leaks, lambda: jax.debug_nans(True)])
+@pytest.mark.parametrize("disable_jit", [False, True])
+def test_a_step_is_quiet_under_jax_s_checks(check, disable_jit):
+    def loss(params):
+        return embed_bag([[0, -1]], params["embedding"], ignore_label=-1).sum(), ("x", params)
+
+    tx, params = sparse.lazy(optax.adamw(0.5, weight_decay=1.0)), {"embedding": jnp.asarray(W)}
+    with check(), jax.disable_jit(disable_jit):
+        (_, aux), grads = sparse.value_and_grad(loss, has_aux=True)(params)
+        new = optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+    assert aux[0] == "x"
+    assert aux[1]["embedding"] is params["embedding"]
+    assert_close(new["embedding"], [W[0] / 2 - 0.5, W[1], W[2]])
+
+
+def test_leaves_that_are_not_arrays():
+    params = {"embedding": W, "activation": jax.nn.relu}
+    for call in (sparse.grad(lambda p: 0.0), sparse.lazy(optax.adam(0.1)).init):
+        with pytest.raises(TypeError, match=r"activation is a .*eqx.partition"):
+            call(params)
+
+
+def test_export_of_a_step_with_a_symbolic_batch():
+    tx, params = sparse.lazy(optax.adam(0.1)), {"embedding": W}
+
+    @jax.jit
+    def step(params, ids):
+        grads = sparse.grad(lambda p: jnp.sin(embed_bag(ids, p["embedding"])).sum())(params)
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+
+    exported = jax.export.export(step)(params, spec(jax.export.symbolic_shape("b, n"), jnp.int32))
+    ids = np.int32([[0, 2], [2, 2]])
+    assert_close(exported.call(params, ids), step(params, ids))
 
 
 def test_a_dense_term_added_to_the_table_gets_its_gradient():

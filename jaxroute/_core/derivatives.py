@@ -14,38 +14,26 @@ Forward = Callable[[Any, Any], Any]
 Backward = Callable[[Any, Any, Any], Any]
 
 
-def with_rule(
-    forward: Forward,
-    backward: Backward,
-    indices: PyTree,
-    data: PyTree,
-    *,
-    opaque_forward: Forward | None = None,
-) -> Any:
+def with_rule(forward: Forward, backward: Backward, indices: PyTree, data: PyTree) -> Any:
     """Returns `forward(indices, data)`, with `backward(indices, data, cotangent)` as its VJP.
 
     `indices` holds ids and masks, which have no gradient. `backward` must be linear in the
     cotangent and pass it through no `while_loop`, because forward mode runs its transpose.
-    `opaque_forward` is a faster `forward` that JAX could not differentiate correctly by itself.
     """
     indices, data = vary_together((indices, data))
-    fastest = opaque_forward or forward
     if not any(map(is_inexact, jax.tree.leaves(data))):
-        return fastest(indices, data)
+        return forward(indices, data)
 
-    def save_inputs(indices: PyTree, data: PyTree) -> tuple[Any, Any]:
+    def save_inputs(*inputs: PyTree) -> tuple[Any, Any]:
         # A higher derivative of the result uses the rule too. But JAX 0.10 strips a custom JVP when
         # it differentiates a scan, so what lies underneath must be plain code.
-        return with_jvp(lambda indices, data: forward(indices, data))(indices, data), (
-            indices,
-            data,
-        )
+        return with_jvp(lambda indices, data: forward(indices, data))(*inputs), inputs
 
     def pull_back(inputs: tuple[PyTree, PyTree], cotangent: Any) -> tuple[None, PyTree]:
         gradient = backward(*inputs, cotangent)
         return None, jax.tree.map(shard_like, gradient, inputs[1])
 
-    reverse_only = jax.custom_vjp(lambda indices, data: fastest(indices, data))
+    reverse_only = jax.custom_vjp(lambda indices, data: forward(indices, data))
     reverse_only.defvjp(save_inputs, pull_back)
 
     # A bare custom_vjp refuses forward mode, and under vmap it builds one gradient per example.

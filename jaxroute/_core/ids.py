@@ -63,6 +63,11 @@ class Ids:
         target = jnp.where(fits & ~ignored, target, NOWHERE)
         return Selection(target, (target >= 0) & (target < size), ignored)
 
+    def row_index(self, size: int) -> jax.Array:
+        """The ids as int32, with NOWHERE for ignored ones and a huge index for bad ones."""
+        target, selected, ignored = self.classify(size)
+        return jnp.where(selected | ignored, target, np.iinfo(np.int32).max)
+
 
 def bad_value_where(bad: Any, dtype: np.dtype) -> jax.Array:
     """Zero, or where `bad`, NaN. A dtype without NaN gets `jnp.take`'s fill value."""
@@ -73,7 +78,7 @@ def bad_value_where(bad: Any, dtype: np.dtype) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
         return jnp.where(bad, np.asarray(limits.min or limits.max, dtype), np.zeros((), dtype))
-    return jnp.asarray(bad, dtype)
+    return jnp.where(bad, jnp.ones((), dtype), jnp.zeros((), dtype))
 
 
 def as_integers(op: str, name: str, ids: Any) -> Any:

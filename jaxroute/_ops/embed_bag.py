@@ -1,10 +1,9 @@
 """Lookup and reduction of bags of ids."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,16 +11,17 @@ from jax.typing import DTypeLike
 
 from jaxroute._core.arrays import ArrayInput, accumulator_dtype, as_array, keep_rows, per_row
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.ids import NOWHERE, Ids, Selection, as_integers, blank_rows, check_ids, on_host
+from jaxroute._core.ids import NOWHERE, Ids, as_integers, blank_rows, check_ids
 from jaxroute._core.options import row_dtype
-from jaxroute._core.platforms import on_cpu
-from jaxroute._core.rows import sum_rows_into, take_rows
-from jaxroute._core.sharding import axes_of, partitioned, replicate
-from jaxroute._ops.bag_layouts import MAX, SUM, Lookup, Members, Padded, Reduction, Runs
+from jaxroute._core.rows import take_rows
+from jaxroute._core.sharding import replicate
 from jaxroute._ops.embed_id import check_table
+from jaxroute._ops.offsets import check_offsets, runs_between
+from jaxroute._primitives.runs import Runs
+from jaxroute._primitives.sum_runs import Reduction, reduce_members, spread_runs, sum_runs
 
 Mode = Literal["sum", "mean", "sqrtn", "max"]
-Bags = tuple[Padded | Runs, Selection]
+TableAndWeights = tuple[jax.Array, jax.Array | None]
 
 
 def embed_bag(
@@ -49,7 +49,8 @@ def embed_bag(
       offsets: Where each bag starts in flat `ids`: from 0, never decreasing, at most `len(ids)`.
       include_last_offset: Whether a last offset ends the last bag. Ids past it are unused.
       ignore_label: Any integer, which marks padding.
-      dtype: The dtype of the result. Sums are float32 or wider whatever it is.
+      dtype: The dtype of the result. Sums are float32 or wider whatever it is, and those of
+        narrow integers are returned as int32.
 
     Example:
       >>> table = jnp.array([[1., 2.], [3., 4.], [5., 6.]])
@@ -59,7 +60,7 @@ def embed_bag(
     table, values = check_table("embed_bag", table), as_integers("embed_bag", "ids", ids)
     starts, used = None, True
     if offsets is not None:
-        starts, used = _check_offsets(offsets, values.shape, include_last_offset)
+        starts, used = check_offsets(offsets, values.shape, include_last_offset)
     elif include_last_offset:
         raise ValueError("embed_bag: include_last_offset=True needs offsets, but none were given.")
     elif values.ndim == 0:
@@ -71,36 +72,14 @@ def embed_bag(
         weights = as_array("embed_bag", "weights", weights)
     if mode not in ("sum", "mean", "sqrtn", "max"):
         raise ValueError(f"embed_bag: mode must be 'sum', 'mean', 'sqrtn' or 'max', got {mode!r}.")
+    if dtype is None and mode == "sum" and _is_narrow_integer(table.dtype):
+        dtype = jnp.int32
     dtype = row_dtype("embed_bag", dtype, table)
     return _embed_bag(checked, table, weights, starts, mode, bool(include_last_offset), dtype)
 
 
-def _check_offsets(
-    offsets: Any, ids_shape: tuple[int, ...], include_last_offset: bool
-) -> tuple[Ids, Any]:
-    """Returns the offsets, and which ids are known to be in a bag."""
-    offsets = as_integers("embed_bag", "offsets", offsets)
-    if offsets.ndim != 1 or len(ids_shape) != 1:
-        raise ValueError(
-            f"embed_bag: with offsets, ids and offsets must be flat, got shapes {ids_shape} and "
-            f"{offsets.shape}. For padded ids, leave offsets out."
-        )
-    (count,) = ids_shape
-    if len(offsets) == 0 and (include_last_offset or count):
-        raise ValueError("embed_bag: offsets is empty, but must start with 0.")
-    if isinstance(offsets, jax.core.Tracer):
-        return Ids(offsets), not include_last_offset
-    host = on_host(offsets)
-    bad = host > count
-    bad[:1] |= host[:1] != 0
-    bad[1:] |= host[1:] < host[:-1]
-    if bad.any():
-        raise IndexError(
-            f"embed_bag: offsets[{bad.argmax()}] is {host[bad.argmax()]}. Offsets must start at 0, "
-            f"never decrease and stay in the range [0, {count}] of the {count} ids."
-        )
-    used = np.arange(count) < host[-1] if include_last_offset else True
-    return Ids(offsets if isinstance(offsets, jax.Array) else host.astype(np.int32)), used
+def _is_narrow_integer(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4
 
 
 def _check_operands(ids: Ids, weights: jax.Array | None, mode: Mode, dtype: np.dtype) -> None:
@@ -126,9 +105,15 @@ def _check_operands(ids: Ids, weights: jax.Array | None, mode: Mode, dtype: np.d
             f"embed_bag: {dtype} can't hold the result of mode={mode!r} on this input. "
             "Pass dtype=jnp.float32."
         )
+    may_be_negative = weights is not None and weights.dtype.kind == "i"
+    if mode == "sum" and (_is_narrow_integer(dtype) or (dtype.kind == "u" and may_be_negative)):
+        raise TypeError(
+            f"embed_bag: a sum in {dtype} could wrap around. Pass dtype=jnp.int32, or a float."
+        )
 
 
 @partial(jax.jit, static_argnames=("mode", "include_last_offset", "dtype"))
+@jax.named_scope("embed_bag")
 def _embed_bag(
     ids: Ids,
     table: jax.Array,
@@ -139,109 +124,77 @@ def _embed_bag(
     dtype: np.dtype,
 ) -> jax.Array:
     _check_operands(ids, weights, mode, dtype)
-    selection, bad_offsets = ids.classify(table.shape[0]), False
-    layout: Padded | Runs = Padded(selection.target.ndim - 1)
+    bags = Runs(ids.row_index(table.shape[0]))
     if offsets is not None:
-        # A run may cross from one device's ids into another's.
-        selection, weights = replicate((selection, weights))
-        layout = Runs.from_offsets(replicate(offsets), len(selection.target), include_last_offset)
-        target = jnp.where(layout.unused, NOWHERE, selection.target)
-        selection = Selection(
-            target, selection.selected & ~layout.unused, selection.ignored | layout.unused
-        )
-        bad_offsets = layout.bad
+        # A bag may cross from one device's ids into another's.
+        offsets, index, weights = replicate((offsets, bags.index, weights))
+        bags = runs_between(offsets, index, include_last_offset)
+    selected = _selected(bags, table)
 
+    wide = dtype
     if jnp.issubdtype(dtype, jnp.inexact):
         wide = accumulator_dtype(table.dtype, dtype, *([] if weights is None else [weights.dtype]))
-    else:
-        wide = dtype
+    real = np.zeros((), wide).real.dtype
     if weights is not None:
-        weights = keep_rows(selection.selected, weights.astype(np.zeros((), wide).real.dtype))
-        if mode == "sqrtn":
-            # The scale cancels out, and this one keeps the squares from overflowing or vanishing.
-            largest = layout.spread(layout.reduce(MAX, abs(lax.stop_gradient(weights))))
-            weights /= jnp.where(largest > 0, largest, 1)
-    forward = partial(
-        _forward,
-        dtype=wide,
-        reduction=MAX if mode == "max" else SUM,
-        all_count=offsets is None and ids.ignore_label is None,
+        weights = keep_rows(selected, weights.astype(real))
+    if mode in ("sum", "max"):
+        backward = _sum_backward if mode == "sum" else _max_backward
+        forward = partial(_forward, dtype=dtype, reduction="add" if mode == "sum" else "max")
+        return with_rule(forward, backward, bags, (table, weights))
+
+    if weights is not None and mode == "sqrtn":
+        # The scale cancels out, and this one keeps the squares from overflowing or vanishing.
+        largest = bags.for_members(reduce_members(bags, abs(lax.stop_gradient(weights)), "max"))
+        weights /= jnp.where(largest > 0, largest, 1)
+    sums = with_rule(
+        partial(_forward, dtype=wide, reduction="add"), _sum_backward, bags, (table, weights)
     )
-    backward = _max_backward if mode == "max" else _sum_backward
-    out = with_rule(
-        forward,
-        backward,
-        (layout, selection),
-        (table, weights),
-        opaque_forward=partial(forward, no_gradient=True),
+    shares = selected.astype(real) if weights is None else weights
+    sizes = reduce_members(bags, shares if mode == "mean" else shares**2)
+    good, divisor = _good(bags, table), jnp.where(sizes != 0, sizes, 1).astype(wide)
+    # A bad bag's NaN must not reach the gradient of its divisor.
+    out = keep_rows(good, sums) / per_row(divisor if mode == "mean" else jnp.sqrt(divisor), sums)
+    return blank_rows(out.astype(dtype), selected=good & (sizes != 0), ignored=good)
+
+
+def _selected(bags: Runs, table: jax.Array) -> jax.Array:
+    return (bags.index != NOWHERE) & (bags.index < table.shape[0])
+
+
+def _good(bags: Runs, table: jax.Array) -> jax.Array:
+    """Which bags have neither a bad id nor a bad offset."""
+    good = reduce_members(bags, (bags.index >= table.shape[0]).astype(jnp.float32)) == 0
+    return good if bags.broken is None else good & ~bags.broken
+
+
+def _forward(bags: Runs, data: TableAndWeights, dtype: np.dtype, reduction: Reduction) -> jax.Array:
+    table, weights = data
+    return sum_runs(
+        bags._replace(weights=weights), table, dtype, reduction=reduction, mark_bad=True
     )
 
-    sizes = layout.reduce(SUM, selection.selected.astype(jnp.int32))
-    # An empty sum is zero already.
-    filled = True if mode == "sum" else sizes > 0
-    if mode in ("mean", "sqrtn"):
-        if weights is not None:
-            sizes = layout.reduce(SUM, weights if mode == "mean" else weights**2)
-            filled = sizes != 0
-        divisor = jnp.where(filled, sizes, 1).astype(wide)
-        out /= per_row(divisor if mode == "mean" else jnp.sqrt(divisor), out)
-    bad_ids = layout.reduce(SUM, (~selection.selected & ~selection.ignored).astype(jnp.int32)) > 0
-    good = ~(bad_ids | bad_offsets)
-    return blank_rows(out.astype(dtype), selected=filled & good, ignored=good)
 
-
-def _forward(
-    bags: Bags,
-    data: tuple[jax.Array, jax.Array | None],
-    dtype: np.dtype,
-    reduction: Reduction,
-    all_count: bool,
-    no_gradient: bool = False,
-) -> jax.Array:
-    (layout, selection), (table, weights) = bags, data
-    # Only bad ids stay out of range, for checkify to report. Their bags become NaN afterwards.
-    target = jnp.where(selection.ignored, 0, selection.target)
-    members = Members(target, None if all_count else selection.selected, weights)
-
-    def at_once(layout: Padded | Runs, table: jax.Array, members: Members) -> jax.Array:
-        return layout.reduce(reduction, Lookup(table, dtype, reduction)(members))
-
-    def in_passes(layout: Padded | Runs, table: jax.Array, members: Members) -> jax.Array:
-        return layout.reduce_in_passes(Lookup(table, dtype, reduction, no_gradient), members)
-
-    def reduce(*operands: Any) -> jax.Array:
-        if target.size == 0 or (isinstance(layout, Runs) and len(layout.starts) == 0):
-            return at_once(*operands)
-        # Accelerators fuse the gather into the reduction on their own.
-        return on_cpu(in_passes, at_once, *operands)
-
-    bag_axes = axes_of(target)[:-1] if isinstance(layout, Padded) else ((),)
-    return partitioned(reduce, bag_axes + axes_of(table)[1:], layout, table, members)
-
-
-def _sum_backward(
-    bags: Bags, data: tuple[jax.Array, jax.Array | None], cotangent: jax.Array
-) -> tuple[jax.Array, jax.Array | None]:
-    (layout, selection), (table, weights) = bags, data
-    per_id = layout.spread(cotangent)
+def _sum_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> TableAndWeights:
+    (table, weights), good = data, _good(bags, data[0])
+    cotangent = keep_rows(good, cotangent)
+    table_grad = spread_runs(bags._replace(weights=weights), cotangent, like=table)
     if weights is None:
-        return sum_rows_into(table, selection.target, per_id), None
-    rows = keep_rows(selection.selected, take_rows(table, selection.target)).astype(per_id.dtype)
-    weights_grad = (rows * per_id).sum(tuple(range(weights.ndim, rows.ndim))).real
-    weighted = per_id * per_row(weights, per_id).astype(per_id.dtype)
-    return sum_rows_into(table, selection.target, weighted), weights_grad
+        return table_grad, None
+    wide = accumulator_dtype(table.dtype, cotangent.dtype, weights.dtype)
+    rows = keep_rows(_selected(bags, table) & bags.for_members(good), take_rows(table, bags.index))
+    products = rows.astype(wide) * bags.for_members(cotangent).astype(wide)
+    return table_grad, products.sum(tuple(range(weights.ndim, rows.ndim))).real
 
 
-def _max_backward(
-    bags: Bags, data: tuple[jax.Array, None], cotangent: jax.Array
-) -> tuple[jax.Array, None]:
-    (layout, selection), (table, _) = bags, data
-    lookup = Lookup(lax.stop_gradient(table), cotangent.dtype, MAX)
-    rows = lookup(Members(selection.target, selection.selected, None))
-    is_largest = (rows == layout.spread(layout.reduce(MAX, rows))) | jnp.isnan(rows)
-    is_largest &= per_row(selection.selected, rows)
-    length = selection.target.shape[-1]
-    earliness = jnp.arange(length, 0, -1, dtype=jnp.int32)
-    earliness = per_row(lax.broadcast_to_rank(earliness, selection.target.ndim), rows)
-    wins = earliness == layout.spread(layout.reduce(MAX, jnp.where(is_largest, earliness, 0)))
-    return sum_rows_into(table, selection.target, keep_rows(wins, layout.spread(cotangent))), None
+def _max_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> TableAndWeights:
+    table, _ = data
+    rows = take_rows(lax.stop_gradient(table), bags.index).astype(cotangent.dtype)
+    selected = per_row(_selected(bags, table), rows)
+    largest = reduce_members(bags, jnp.where(selected, rows, -jnp.inf), "max")
+    is_largest = selected & ((rows == bags.for_members(largest)) | jnp.isnan(rows))
+    earliness = -lax.broadcasted_iota(jnp.int32, rows.shape, bags.index.ndim - 1)
+    never = np.iinfo(np.int32).min
+    first = reduce_members(bags, jnp.where(is_largest, earliness, never), "max")
+    per_id = bags.for_members(keep_rows(_good(bags, table), cotangent))
+    wins = keep_rows(earliness == bags.for_members(first), per_id)
+    return spread_runs(Runs(bags.index[..., None]), wins, like=table), None

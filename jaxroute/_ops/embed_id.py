@@ -3,15 +3,15 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxroute._core.arrays import ArrayInput, as_array
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.ids import Ids, Selection, check_ids
+from jaxroute._core.ids import Ids, check_ids
 from jaxroute._core.options import row_dtype
-from jaxroute._core.rows import sum_rows_into, take_rows
+from jaxroute._primitives.runs import Runs
+from jaxroute._primitives.sum_runs import spread_runs, sum_runs
 
 
 def embed_id(
@@ -55,16 +55,15 @@ def check_table(op: str, table: ArrayInput) -> jax.Array:
 
 
 @partial(jax.jit, static_argnames="dtype")
+@jax.named_scope("embed_id")
 def _embed_id(ids: Ids, table: jax.Array, dtype: np.dtype) -> jax.Array:
-    return with_rule(partial(_forward, dtype=dtype), _backward, ids.classify(table.shape[0]), table)
+    each_alone = Runs(ids.row_index(table.shape[0])[..., None])
+    return with_rule(partial(_forward, dtype=dtype), _backward, each_alone, table)
 
 
-def _forward(selection: Selection, table: jax.Array, dtype: np.dtype) -> jax.Array:
-    # Only bad ids stay out of range, so checkify reports them and not the ignored ones.
-    rows = take_rows(table, jnp.where(selection.ignored, 0, selection.target))
-    return selection.blank_unselected(rows.astype(dtype))
+def _forward(runs: Runs, table: jax.Array, dtype: np.dtype) -> jax.Array:
+    return sum_runs(runs, table, dtype, mark_bad=True)
 
 
-def _backward(selection: Selection, table: jax.Array, cotangent: jax.Array) -> jax.Array:
-    # The scatter drops ignored and bad ids, which saves a masked copy of the cotangent.
-    return sum_rows_into(table, selection.target, cotangent)
+def _backward(runs: Runs, table: jax.Array, cotangent: jax.Array) -> jax.Array:
+    return spread_runs(runs, cotangent, like=table)

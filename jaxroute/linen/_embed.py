@@ -46,7 +46,7 @@ class EmbedBag(EmbedID):
         offsets: ArrayInput | None = None,
     ) -> jax.Array:
         """Looks up each bag and reduces it."""
-        return jaxroute.embed_bag(
+        bags = jaxroute.embed_bag(
             ids,
             self.embedding,
             mode=self.mode,
@@ -56,3 +56,4 @@ class EmbedBag(EmbedID):
             ignore_label=self.ignore_label,
             dtype=self.dtype,
         )
+        return cast(jax.Array, self.promote_dtype(bags, dtype=self.dtype, inexact=False)[0])

@@ -66,13 +66,17 @@ class EmbedBag(EmbedID):
         offsets: ArrayInput | None = None,
     ) -> jax.Array:
         """Looks up each bag and reduces it."""
-        return jaxroute.embed_bag(
+        table = self.embedding[...]
+        # Flax fills a missing dtype in with the table's, in which a sum of integers may not fit.
+        dtype = None if self.dtype == table.dtype else self.dtype
+        bags = jaxroute.embed_bag(
             ids,
-            self.embedding[...],
+            table,
             mode=self.mode,
             weights=weights,
             offsets=offsets,
             include_last_offset=self.include_last_offset,
             ignore_label=self.ignore_label,
-            dtype=self.dtype,
+            dtype=dtype,
         )
+        return self.promote_dtype((bags,), dtype=bags.dtype, inexact=False)[0]

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxroute._core.arrays import PyTree
 from jaxroute.sparse._grad import with_row_grads
 from jaxroute.sparse._tables import find_tables
+from jaxroute.sparse._trees import loss_was_nan
 
 OP = "nnx.sparse_value_and_grad"
 
@@ -25,6 +27,7 @@ def sparse_value_and_grad(
 
     Changes to variables, such as BatchNorm's statistics and dropout's counts, reach the arguments.
     Changes to plain attributes don't, so call `model.eval()` and the like outside `f`.
+    If the loss is NaN, `lazy` skips the step, and running statistics stay as they were.
 
     Args:
       f: The loss. Leave it out to get a decorator.
@@ -49,11 +52,31 @@ def sparse_value_and_grad(
             value, grads = nnx.value_and_grad(f, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
             return (value, nnx.state(copies)), grads
 
-        (value, state), grads = with_row_grads(OP, dense_fun, state, lambda g: _find(tables, g))
-        nnx.update(stateful, state)
+        (value, new_state), grads = with_row_grads(
+            OP, dense_fun, state, lambda g: _find(tables, g), skip_if_nan=True
+        )
+        nnx.update(stateful, _kept_if(loss_was_nan(grads), state, new_state))
         return value, grads
 
     return sparse_fun
+
+
+def _kept_if(failed: jax.Array, old: PyTree, new: PyTree) -> PyTree:
+    """Keeps a NaN loss out of running statistics. What is only reported still shows it."""
+    before = dict(nnx.to_flat_state(old))
+
+    def choose(old: Any, new: Any) -> Any:
+        alike = (jnp.shape(old), jnp.result_type(old)) == (jnp.shape(new), jnp.result_type(new))
+        is_float = jnp.issubdtype(jnp.result_type(new), jnp.inexact)
+        return jnp.where(failed, old, new) if new is not old and alike and is_float else new
+
+    def keep(path: Any, variable: Any) -> Any:
+        is_report = isinstance(variable, nnx.Intermediate | nnx.metrics.MetricState)
+        if is_report or jax.tree.structure(before.get(path)) != jax.tree.structure(variable):
+            return variable
+        return jax.tree.map(choose, before[path], variable)
+
+    return nnx.map_state(keep, new)
 
 
 def _is_stateful(x: Any) -> bool:

@@ -1,7 +1,7 @@
 """Gradients in which tables get a RowGrad."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -9,13 +9,13 @@ import jax.core
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import PyTree, keep_rows
-from jaxroute._core.ids import NOWHERE
-from jaxroute._core.platforms import any_along
-from jaxroute.sparse._in_place import computed_before
-from jaxroute.sparse._interpreter import evaluate
-from jaxroute.sparse._row_grad import RowGrad, from_lookups, with_ids
-from jaxroute.sparse._tables import Tables, check_tables, find_tables, name_of
-from jaxroute.sparse._terms import NotSparseError, Term
+from jaxroute._core.sharding import varying_axes
+from jaxroute._primitives.ordering import wait_for
+from jaxroute.sparse._gradients.interpreter import evaluate
+from jaxroute.sparse._gradients.terms import NotSparseError, Sum, Term
+from jaxroute.sparse._lookups import Lookups, concatenate
+from jaxroute.sparse._row_grad import row_grad
+from jaxroute.sparse._tables import Tables, check_leaves, check_tables, find_tables, name_of
 
 
 def value_and_grad(
@@ -26,6 +26,8 @@ def value_and_grad(
     `fun` is traced, as under jit, and differentiated in its first argument. It may read a table
     with `embed_id`, `embed_bag`, Flax's `Embed`, `jnp.take` or indexing. A table that is also used
     densely is refused.
+
+    If the value is NaN, as a bad id makes it, the gradients are zero and `lazy` skips the step.
 
     Args:
       fun: Returns a scalar, or with `has_aux` a pair of a scalar and anything else.
@@ -39,18 +41,7 @@ def value_and_grad(
       >>> value.item(), grads["embedding"].todense().tolist()
       (2.0, [0.0, 0.0, 0.0, 2.0])
     """
-    op = "sparse.value_and_grad"
-    tables = check_tables(op, tables)
-
-    @functools.wraps(fun)
-    def sparse_fun(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        is_table = find_tables(op, tables, params)
-        dense_fun = jax.value_and_grad(fun, has_aux=has_aux)
-        return with_row_grads(
-            op, lambda p: dense_fun(p, *args, **kwargs), params, lambda _: is_table
-        )
-
-    return sparse_fun
+    return _differentiated("sparse.value_and_grad", fun, tables, has_aux, skip_if_nan=True)
 
 
 def grad(
@@ -58,11 +49,13 @@ def grad(
 ) -> Callable[..., Any]:
     """`jax.grad` with a `RowGrad` for each table; see `value_and_grad`.
 
+    It has no value in which to show a NaN, so it leaves that in the gradients, and skips no step.
+
     Example:
       >>> grad(lambda p: p["embedding"][jnp.array([0, 5, 0])].sum())({"embedding": jnp.ones(100)})
       {'embedding': RowGrad(shape=(100,), slots=3)}
     """
-    both = value_and_grad(fun, tables=tables, has_aux=has_aux)
+    both = _differentiated("sparse.grad", fun, tables, has_aux, skip_if_nan=False)
 
     @functools.wraps(fun)
     def sparse_fun(*args: Any, **kwargs: Any) -> Any:
@@ -72,52 +65,80 @@ def grad(
     return sparse_fun
 
 
+def _differentiated(
+    op: str, fun: Callable[..., Any], tables: Tables, has_aux: bool, skip_if_nan: bool
+) -> Callable[..., tuple[Any, PyTree]]:
+    tables = check_tables(op, tables)
+
+    @functools.wraps(fun)
+    def sparse_fun(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        check_leaves(op, params)
+        is_table = find_tables(op, tables, params)
+        dense_fun = jax.value_and_grad(fun, has_aux=has_aux)
+        return with_row_grads(
+            op, lambda p: dense_fun(p, *args, **kwargs), params, lambda _: is_table, skip_if_nan
+        )
+
+    return sparse_fun
+
+
 def with_row_grads(
     op: str,
     dense_fun: Callable[[PyTree], tuple[Any, PyTree]],
     argument: PyTree,
     which_tables: Callable[[PyTree], list[bool]],
+    skip_if_nan: bool,
 ) -> tuple[Any, PyTree]:
     """Computes `(value, grads) = dense_fun(argument)`, with RowGrads where `which_tables` says."""
-    traced: list[Any] = []
-
-    def flat_fun(argument: PyTree) -> list[Any]:
-        value, grads = dense_fun(argument)
-        inputs = jax.tree.leaves(argument)
-        traced.extend([value, grads, inputs])
-        return [
-            *jax.tree.leaves(grads),
-            *(x for x in jax.tree.leaves(value) if _is_computed(x, inputs)),
-        ]
-
-    jaxpr = jax.make_jaxpr(flat_fun)(argument)
-    value, grads, traced_inputs = traced
-    paths, inputs = (
-        [path for path, _ in jax.tree.leaves_with_path(grads)],
-        jax.tree.leaves(argument),
-    )
-    names = {k: name_of(paths[k]) for k, is_table in enumerate(which_tables(grads)) if is_table}
-    results = _with_tables_as_terms(op, jaxpr, inputs, names)
-    loss = results[len(paths) :][:1]
-    row_grads = {k: _as_row_grad(results[k], jaxpr.out_avals[k], loss) for k in names}
-
-    # Any output may read any table. A RowGrad's ids stand for its rows, which they come from.
-    results = [row_grads[k].ids if k in names else x for k, x in enumerate(results)]
-    ids, results = computed_before([results[k] for k in names], results)
-    for k, each in zip(names, ids, strict=True):
-        results[k] = with_ids(row_grads[k], each)
-
-    computed = iter(results[len(paths) :])
-    passed = dict(zip(map(id, traced_inputs), inputs, strict=True))
-    value = jax.tree.map(
-        lambda x: next(computed) if _is_computed(x, traced_inputs) else passed.get(id(x), x), value
-    )
-    return value, jax.tree.structure(grads).unflatten(results[: len(paths)])
-
-
-def _is_computed(x: Any, inputs: list[Any]) -> bool:
+    inputs = jax.tree.leaves(argument)
     # Auxiliary output may hold strings, or the tables themselves. These go around the jaxpr.
-    return isinstance(x, jax.core.Tracer) and not any(x is given for given in inputs)
+    uncomputed: dict[int, Any] = {}
+    value_structure: Any = None
+
+    def traced_fun(argument: PyTree) -> tuple[PyTree, list[Any]]:
+        nonlocal value_structure
+        value, grads = dense_fun(argument)
+        given = dict(zip(map(id, jax.tree.leaves(argument)), inputs, strict=True))
+        leaves, value_structure = jax.tree.flatten(value)
+        for k, leaf in enumerate(leaves):
+            if k > 0 and (id(leaf) in given or not isinstance(leaf, jax.core.Tracer)):
+                uncomputed[k] = given.get(id(leaf), leaf)
+        return grads, [leaf for k, leaf in enumerate(leaves) if k not in uncomputed]
+
+    jaxpr, (grad_types, _) = jax.make_jaxpr(traced_fun, return_shape=True)(argument)
+    typed, structure = jax.tree.flatten_with_path(grad_types)
+    is_table = which_tables(grad_types)
+    names = {k: name_of(path) for k, (path, _) in enumerate(typed) if is_table[k]}
+    results = _with_tables_as_terms(op, jaxpr, inputs, names)
+    for k in names:
+        results[k] = _as_lookups(results[k], typed[k][1])
+
+    is_nan = jnp.array(False)
+    if skip_if_nan:
+        is_nan = _is_nan_anywhere(results[len(typed)], results[: len(typed)])
+    # Any result may read any table, so the writes wait for all of them.
+    failed, results = wait_for(is_nan, results)
+    grads = [
+        row_grad(results[k], like, "raw", failed) if k in names else results[k]
+        for k, (_, like) in enumerate(typed)
+    ]
+    if skip_if_nan:
+        # Zeros also protect the leaves that an optimizer outside `lazy` trains.
+        grads = [g if k in names else keep_rows(~is_nan, g) for k, g in enumerate(grads)]
+    computed = iter(results[len(typed) :])
+    leaves = [
+        uncomputed[k] if k in uncomputed else next(computed)
+        for k in range(value_structure.num_leaves)
+    ]
+    return value_structure.unflatten(leaves), structure.unflatten(grads)
+
+
+def _is_nan_anywhere(loss: jax.Array, grads: list[Any]) -> jax.Array:
+    """Inside `shard_map`, devices that share a gradient share the answer."""
+    own = frozenset.intersection(*map(varying_axes, grads))
+    if others := tuple(sorted(varying_axes(loss) - own)):
+        return jax.lax.psum(jnp.isnan(loss).astype(jnp.int32), others) > 0
+    return jnp.isnan(loss)
 
 
 def _with_tables_as_terms(
@@ -127,7 +148,7 @@ def _with_tables_as_terms(
 
     def run(positions: list[int]) -> list[Any]:
         results = evaluate(jaxpr, inputs, [k in positions for k in range(len(jaxpr.out_avals))])
-        if any(term.coordinates.shape[1] > 1 for k in positions for term in results[k]):
+        if any(term.ids.shape[1] > 1 for k in positions for term in results[k]):
             raise NotSparseError(None)
         return results
 
@@ -144,24 +165,17 @@ def _with_tables_as_terms(
                 raise _refusal(op, names[k], others, error) from None
         raise
     for k in names.keys() - looked_up:
-        results[k] = [Term(jnp.zeros((1, 1), jnp.int32), results[k])]
+        results[k] = (Term(jnp.zeros((1, 1), jnp.int32), results[k]),)
     return results
 
 
-def _as_row_grad(terms: Sequence[Term], like: Any, loss: list[jax.Array]) -> RowGrad:
-    lookups = []
-    for coordinates, rows in terms:
-        # Made after the loss, the rows can take over its buffers.
-        (ids,), _ = computed_before([coordinates[:, 0]], loss)
-        rows = _not_differentiable(keep_rows(ids != NOWHERE, rows))
-        touched = any_along(rows != 0, tuple(range(1, rows.ndim)))
-        lookups.append((jnp.where(touched, ids, NOWHERE), rows))
-    return from_lookups(lookups, like.shape, like.dtype)
+def _as_lookups(terms: Sum, like: Any) -> Lookups:
+    return _not_differentiable(concatenate([t._replace(ids=t.ids[:, 0]) for t in terms], like))
 
 
 @jax.custom_jvp
-def _not_differentiable(rows: jax.Array) -> jax.Array:
-    return rows
+def _not_differentiable(lookups: Lookups) -> Lookups:
+    return lookups
 
 
 @_not_differentiable.defjvp

@@ -1,22 +1,25 @@
-"""The gradient of a table as ids and rows, and arithmetic on trees that hold it."""
+"""The gradient of a table, or its update, as ids and rows."""
 
 import dataclasses
 import operator
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-from jaxroute._core.arrays import PyTree, accumulator_dtype, keep_rows
+from jaxroute._core.arrays import accumulator_dtype, is_static
+from jaxroute._core.derivatives import needs_widening
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.rows import add_rows
-from jaxroute._core.sharding import replicate
-from jaxroute.sparse._chunks import whole_chunks
-from jaxroute.sparse._distinct import sum_duplicates
+from jaxroute._primitives.group import slot_count
+from jaxroute._primitives.sum_runs import sum_runs
+from jaxroute._primitives.update_rows import RowSums, Write, update_rows
+from jaxroute.sparse._lookups import Lookups, concatenate, sums_by_id
+from jaxroute.sparse._rounding import combine_seeds, round_stochastically
+
+Stage = Literal["raw", "touched", "distinct"]
+"""What is known of the ids: nothing; that all are touched; or also that none repeats."""
 
 
 def _not_random(*_: Any) -> NoReturn:
@@ -32,7 +35,7 @@ _ID_DTYPE = define_prng_impl(
     random_bits=_not_random,
     fold_in=_not_random,
     name="jaxroute_row_ids",
-    tag="RowGrad ids: use jaxroute.sparse.add or global_norm, and put optax steps inside lazy",
+    tag="RowGrad ids: use jaxroute.sparse.add, pmean or global_norm, and put optax inside lazy",
 )
 
 
@@ -45,14 +48,20 @@ class RowGrad:
     Any other arithmetic, and `jax.tree.map` of arithmetic, raises.
 
     Attributes:
-      rows: One summed row for each of `ids`, and zeros in the spare slots.
       shape: The table's shape.
+      dtype: The table's dtype. Sums are kept in float32 or wider until `rows` or `todense`.
     """
 
-    _sealed_ids: jax.Array
-    rows: jax.Array
+    # Equal ids are summed only on demand, so that an optimizer can sum and update in one pass.
+    _sealed: Lookups
+    _failed: jax.Array
+    """`[1]`: whether the loss was NaN, which leaves every row untouched. Writes wait for it."""
+    _seed: jax.Array | None
+    """For rounding an update of a 16-bit table."""
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    _slots: int = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    _count: int = dataclasses.field(metadata={"static": True})
+    _stage: Stage = dataclasses.field(metadata={"static": True})
 
     # Makes NumPy leave `array + row_grad` to `__radd__`.
     __array_ufunc__ = None
@@ -60,22 +69,16 @@ class RowGrad:
     @property
     def ids(self) -> jax.Array:
         """The distinct touched ids, in no set order, then -1 in the spare slots."""
-        if self._sealed_ids.shape != (self._slots,):
-            raise ValueError(
-                "RowGrad: this one was stacked or concatenated from several, by vmap, scan or "
-                "shard_map. Differentiate the combined loss, or use jaxroute.sparse.add."
-            )
-        # Stored plus one, so that `zeros_like` of a RowGrad touches no row.
-        return jax.random.key_data(self._sealed_ids)[:, 0].astype(jnp.int32) - 1
+        return _merged(self).ids
 
     @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the rows."""
-        return self.rows.dtype
+    def rows(self) -> jax.Array:
+        """One summed row for each of `ids`, and zeros in the spare slots."""
+        return _merged(self).values.astype(self.dtype)
 
     def todense(self) -> jax.Array:
         """The array that this stands for, as large as the table."""
-        return self + jnp.zeros(self.shape, self.dtype)
+        return _add_to(jnp.zeros(self.shape, self.dtype), dataclasses.replace(self, _seed=None))
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:
@@ -86,10 +89,9 @@ class RowGrad:
                 f"{np.shape(other)}. Add a RowGrad or an array of the same shape."
             )
         if isinstance(other, RowGrad):
-            lookups = [(self.ids, self.rows), (other.ids, other.rows)]
-            return from_lookups(lookups, self.shape, jnp.result_type(self.dtype, other.dtype))
-        table = jnp.asarray(other)
-        return add_rows(table, self.ids, self.rows.astype(table.dtype))
+            return _add(self, other)
+        table, result = vars(self).get("_known_sum", (None, None))
+        return result if other is table else _add_to(jnp.asarray(other), self)
 
     __radd__ = __add__
 
@@ -116,12 +118,19 @@ class RowGrad:
                 f"RowGrad: only a scalar can scale it, got shape {np.shape(scalar)}. "
                 "Use .todense() for anything else."
             )
-        return dataclasses.replace(
-            self, rows=keep_rows(self.ids != NOWHERE, scale(self.rows, scalar))
+        dtype = jax.eval_shape(scale, jax.ShapeDtypeStruct((), self.dtype), scalar).dtype
+        lookups = touched_lookups(self).widened(dtype)
+        values = scale(lookups.values, jnp.asarray(scalar, lookups.values.dtype))
+        return row_grad(
+            lookups._replace(values=values),
+            jax.ShapeDtypeStruct(self.shape, dtype),
+            "distinct" if self._stage == "distinct" else "touched",
+            self._failed,
+            self._seed,
         )
 
     def __repr__(self) -> str:
-        return f"RowGrad(shape={self.shape}, slots={self._slots})"
+        return f"RowGrad(shape={self.shape}, slots={slot_count(self._count, self.shape[0])})"
 
 
 def is_row_grad(x: Any) -> bool:
@@ -129,62 +138,118 @@ def is_row_grad(x: Any) -> bool:
     return isinstance(x, RowGrad)
 
 
-def _seal(ids: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data((ids + 1).astype(jnp.uint32)[:, None], impl=_ID_DTYPE)
-
-
-def with_ids(grad: RowGrad, ids: jax.Array) -> RowGrad:
-    """The same rows with other ids."""
-    return dataclasses.replace(grad, _sealed_ids=_seal(ids))
-
-
-@partial(jax.jit, static_argnames=("shape", "dtype"))
-def from_lookups(
-    lookups: Sequence[tuple[jax.Array, jax.Array]], shape: tuple[int, ...], dtype: np.dtype
+def row_grad(
+    lookups: Lookups, like: Any, stage: Stage, failed: jax.Array, seed: jax.Array | None = None
 ) -> RowGrad:
-    """Sums `(ids, rows)` pairs by id. Every id but NOWHERE counts as touched."""
-    wide = accumulator_dtype(np.dtype(dtype), *(rows.dtype for _, rows in lookups))
-    # Lookups of nothing pad the count. XLA:CPU would copy a table to scatter a single row into it.
-    count = sum(len(ids) for ids, _ in lookups)
-    spare = whole_chunks(max(count, 2)) - count
-    padding = jnp.full(spare, NOWHERE, jnp.int32), jnp.zeros((spare, *shape[1:]), wide)
-    all_ids, all_rows = zip(*replicate([*lookups, padding]), strict=True)
-    ids, rows = sum_duplicates(
-        jnp.concatenate(all_ids),
-        jnp.concatenate([rows.astype(wide) for rows in all_rows]),
-        slots=min(count + spare, whole_chunks(max(shape[0], 2))),
+    """The gradient that `lookups` make for the table `like`."""
+    # Stored inverted, so that `zeros_like` of a RowGrad touches no row.
+    bits = jax.lax.bitcast_convert_type(~lookups.ids, jnp.uint32)
+    sealed = lookups._replace(ids=jax.random.wrap_key_data(bits[:, None], impl=_ID_DTYPE))
+    return RowGrad(
+        sealed, failed.reshape(1), seed, like.shape, np.dtype(like.dtype), bits.size, stage
     )
-    return RowGrad(_seal(ids), rows.astype(dtype), shape, len(ids))
 
 
-def add(grads: PyTree, more_grads: PyTree) -> PyTree:
-    """Adds two trees of gradients, which may hold RowGrads.
+def has_failed(grad: RowGrad) -> jax.Array:
+    """Whether the loss was NaN."""
+    return grad._failed.any()
 
-    A sum has the slots of both terms, so it can't be the carry of a `lax.scan`.
 
-    Example:
-      >>> grad_of = grad(lambda params, ids: params["embedding"][ids].sum())
-      >>> params = {"embedding": jnp.ones(3)}
-      >>> total = add(grad_of(params, jnp.array([0])), grad_of(params, jnp.array([0, 2])))
-      >>> total["embedding"].todense().tolist()
-      [2.0, 0.0, 1.0]
+def remember_sum(update: RowGrad, table: jax.Array, result: jax.Array) -> None:
+    """Makes `table + update` return `result`, for this very table and RowGrad object.
+
+    That lets one kernel serve `tx.update` and `apply_updates`. A copy of either finds the same sum
+    the long way, and whichever way goes unused is dead code.
     """
-    return jax.tree.map(operator.add, grads, more_grads, is_leaf=is_row_grad)
+    object.__setattr__(update, "_known_sum", (table, result))
 
 
-def global_norm(grads: PyTree) -> jax.Array:
-    """The L2 norm of a whole tree of gradients, which may hold RowGrads, in float32 or wider.
+def lookups_of(grad: RowGrad) -> Lookups:
+    """The lookups as they are stored, whatever the stage, and even if the loss was NaN."""
+    if grad._sealed.ids.shape != (grad._count,):
+        raise ValueError(
+            "RowGrad: this one was stacked or concatenated from several, by vmap, scan or "
+            "shard_map. Differentiate the combined loss, or use jaxroute.sparse.add or psum."
+        )
+    bits = jax.random.key_data(grad._sealed.ids)[:, 0]
+    return grad._sealed._replace(ids=~jax.lax.bitcast_convert_type(bits, jnp.int32))
 
-    Example:
-      >>> params = {"embedding": jnp.ones(3)}
-      >>> grads = grad(lambda p: p["embedding"][jnp.array([1, 1])].sum())(params)
-      >>> global_norm(grads).item()
-      2.0
-    """
-    leaves = [
-        keep_rows(leaf.ids != NOWHERE, leaf.rows) if is_row_grad(leaf) else jnp.asarray(leaf)
-        for leaf in jax.tree.leaves(grads, is_leaf=is_row_grad)
+
+def touched_lookups(grad: RowGrad) -> Lookups:
+    """The lookups, with NOWHERE for all that touch no row."""
+    lookups = lookups_of(grad).without_zeros() if grad._stage == "raw" else lookups_of(grad)
+    return lookups._replace(ids=jnp.where(has_failed(grad), NOWHERE, lookups.ids))
+
+
+def row_sums(grads: list[RowGrad]) -> list[RowSums]:
+    """Groups the lookups of all tables at once."""
+    pending = [grad for grad in grads if grad._stage != "distinct"]
+    sizes = [grad.shape[0] for grad in pending]
+    grouped = iter(sums_by_id(list(map(lookups_of, pending)), sizes) if pending else ())
+    return [
+        RowSums(lookups_of(g).ids, None, g._sealed.values)
+        if g._stage == "distinct"
+        else next(grouped)
+        for g in grads
     ]
-    wide = np.finfo(accumulator_dtype(*(leaf.dtype for leaf in leaves))).dtype
-    squares = (jnp.square(abs(leaf).astype(wide)).sum() for leaf in leaves)
-    return jnp.sqrt(sum(squares, jnp.zeros((), wide)))
+
+
+def update_touched(rule: Any, grad: RowGrad, sums: RowSums, *operands: Any) -> Any:
+    """`update_rows` on the rows that `grad` touches. `sums` are its `row_sums`."""
+    return update_rows(
+        rule, sums, *operands, skip_all=has_failed(grad), skip_zeros=grad._stage == "raw"
+    )
+
+
+def write_for(table: Any) -> Write:
+    """How `updated_row` is to be written."""
+    return "set" if needs_widening(table) else "add"
+
+
+def updated_row(id_: jax.Array, row: jax.Array, update: jax.Array, seed: Any) -> jax.Array:
+    """What to write, as `write_for` says, to add `update` to a table's row."""
+    if not needs_widening(row):
+        return update.astype(row.dtype)
+    total = row.astype(jnp.float32) + update.astype(jnp.float32)
+    if seed is None:
+        return total.astype(row.dtype)
+    return round_stochastically(total, row.dtype, combine_seeds(seed, id_))
+
+
+@jax.jit
+def _add_to(table: jax.Array, grad: RowGrad) -> jax.Array:
+    def rule(id_: jax.Array, total: jax.Array, rows: list[Any], seeds: list[Any]) -> list[Any]:
+        return [updated_row(id_, rows[0], total, seeds[0] if seeds else None)]
+
+    (sums,), seeds = row_sums([grad]), jax.tree.leaves(grad._seed)
+    return update_touched(rule, grad, sums, [table], [write_for(table)], seeds).tables[0]
+
+
+def _summed(lookups: Lookups, size: int) -> Lookups:
+    ((ids, runs, values),) = sums_by_id([lookups], [size])
+    assert runs is not None
+    return Lookups(ids, sum_runs(runs, values, accumulator_dtype(values.dtype)))
+
+
+@jax.jit
+def _merged(grad: RowGrad) -> Lookups:
+    return _summed(touched_lookups(grad), grad.shape[0])
+
+
+def summed_rows(grad: RowGrad) -> jax.Array:
+    """`grad.rows` before they are rounded to the table's dtype."""
+    return _merged(grad).values
+
+
+@jax.jit
+def _add(first: RowGrad, second: RowGrad) -> RowGrad:
+    like = jax.ShapeDtypeStruct(first.shape, jnp.result_type(first.dtype, second.dtype))
+    lookups = concatenate([touched_lookups(first), touched_lookups(second)], like)
+    failed, seed = (
+        first._failed | second._failed,
+        second._seed if first._seed is None else first._seed,
+    )
+    # However many gradients are added up, the sum never outgrows the table.
+    if is_static(lookups.ids.size, like.shape[0]) and lookups.ids.size > like.shape[0]:
+        return row_grad(_summed(lookups, like.shape[0]), like, "distinct", failed, seed)
+    return row_grad(lookups, like, "touched", failed, seed)

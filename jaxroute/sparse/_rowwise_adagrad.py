@@ -4,13 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, per_row
-from jaxroute.sparse._lazy import holds_row_grads, lazy
-from jaxroute.sparse._row_grad import is_row_grad
+from jaxroute._core.derivatives import needs_widening, widened
+from jaxroute.sparse._lazy import lazy
+from jaxroute.sparse._rounding import combine_seeds
+from jaxroute.sparse._row_grad import is_row_grad, updated_row
+from jaxroute.sparse._state import LazyState, one_for_each_row, own_parts, real_accumulator_dtype
 from jaxroute.sparse._tables import Tables, check_tables, find_tables, is_box, name_of
+from jaxroute.sparse._trees import row_grads_in
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -46,10 +49,8 @@ def rowwise_adagrad(
 
     def init(params: PyTree) -> RowwiseAdagradState:
         def accumulator(leaf: jax.Array, is_table: bool) -> jax.Array:
-            # Derived from the table, so that it is sharded as the rows are.
-            like = jnp.sum(leaf, tuple(range(1, leaf.ndim))) if is_table else leaf
-            dtype = np.finfo(accumulator_dtype(jnp.result_type(leaf))).dtype
-            return jnp.full_like(like, initial_accumulator_value, dtype)
+            full = one_for_each_row if is_table else jnp.full_like
+            return full(leaf, initial_accumulator_value, real_accumulator_dtype(leaf))
 
         leaves, structure = jax.tree.flatten(params)
         sums = structure.unflatten(map(accumulator, leaves, find_tables(op, tables, params)))
@@ -61,7 +62,7 @@ def rowwise_adagrad(
         return next((inside for inside, like in pairs if inside.ndim < jnp.ndim(like)), total)
 
     def accumulate(total: jax.Array, grad: jax.Array) -> jax.Array:
-        squares = jnp.square(abs(grad).astype(total.dtype))
+        squares = jnp.square((abs(grad) if jnp.iscomplexobj(grad) else grad).astype(total.dtype))
         return total + squares.mean(tuple(range(total.ndim, squares.ndim)))
 
     def normalize(total: jax.Array, grad: jax.Array) -> jax.Array:
@@ -78,8 +79,10 @@ def rowwise_adagrad(
         optax.GradientTransformation(init, scale), optax.scale_by_learning_rate(learning_rate)
     )
 
+    on_rows = lazy(dense)
+
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
-        sums = jax.tree.leaves(state[0])
+        sums = jax.tree.leaves(own_parts(state).inner_state)
         for (path, leaf), total in zip(
             jax.tree.leaves_with_path(updates, is_leaf=is_row_grad), sums, strict=True
         ):
@@ -88,7 +91,25 @@ def rowwise_adagrad(
                     f"{op}: {name_of(path)} has a RowGrad, but is not among this optimizer's "
                     "tables. Pass it the same tables as the gradient function."
                 )
-        tx = lazy(dense) if holds_row_grads(updates) else dense
-        return tx.update(updates, state, params, **extra_args)
+        if row_grads_in(updates):
+            return on_rows.update(updates, state, params, **extra_args)
+        if not isinstance(state, LazyState):
+            return dense.update(updates, state, params, **extra_args)
+        updates, inner_state = dense.update(jax.tree.map(widened, updates), state.inner_state)
+        updates = _rounded(updates, params, find_tables(op, tables, updates), state.rounding_step)
+        return updates, LazyState(inner_state, state.rounding_step + 1, None)
 
-    return optax.GradientTransformationExtraArgs(dense.init, update)
+    return optax.GradientTransformationExtraArgs(on_rows.init, update)
+
+
+def _rounded(updates: PyTree, params: PyTree, is_table: list[bool], step: jax.Array) -> PyTree:
+    """Dense updates that take 16-bit tables to the values that a sparse step would write."""
+    if params is None:
+        return updates
+    leaves, structure = jax.tree.flatten(updates)
+    for k, table in enumerate(structure.flatten_up_to(params)):
+        if is_table[k] and needs_widening(table):
+            ids, seed = jnp.arange(len(table)), combine_seeds(step, k)
+            new = jax.vmap(updated_row, (0, 0, 0, None))(ids, table, leaves[k], seed)
+            leaves[k] = widened(new) - widened(table)
+    return structure.unflatten(leaves)

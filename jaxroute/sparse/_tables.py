@@ -1,12 +1,14 @@
 """Which parameters are tables."""
 
 from collections.abc import Callable, Iterable
+from numbers import Number
 from typing import Any, TypeAlias, cast
 
 import jax
+import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
-from jaxroute._core.arrays import PyTree
+from jaxroute._core.arrays import PARTITION_ADVICE, PyTree, refuse_masked
 
 Path: TypeAlias = tuple[Any, ...]
 Tables: TypeAlias = str | Iterable[str] | Callable[[Path, Any], bool]
@@ -41,6 +43,18 @@ def check_tables(op: str, tables: Any) -> Tables:
             f"got {tables!r}."
         )
     return names
+
+
+def check_leaves(op: str, params: PyTree) -> None:
+    """Refuses parameters that JAX can't trace, with a better error than its own."""
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not isinstance(
+            leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | Number
+        ):
+            raise TypeError(
+                f"{op}: {name_of(path)} is a {type(leaf).__name__}, not an array.{PARTITION_ADVICE}"
+            )
+    refuse_masked(op, "a parameter", params)
 
 
 def find_tables(op: str, tables: Tables, params: PyTree) -> list[bool]:

@@ -4,6 +4,7 @@ JAX differentiates as usual. Walking back from a table's gradient marks the equa
 it, and those run on terms instead of arrays. One without a rule is refused, never guessed at.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,21 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
+from jaxroute._core.ids import NOWHERE
+from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
 from jaxroute._core.sharding import replicate, vary_together
-from jaxroute.sparse._terms import RULES, NotSparseError, Sum, Term, densify
-
-CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+from jaxroute.sparse._gradients.terms import RULES, NotSparseError, Sum, Term, densify
 
 
 class _Carried:
     """Stands, in a sum, for what earlier turns of a scan have added."""
-
-
-def open_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:
-    """Returns (jaxpr, constants), whether or not this JAX wraps the one around the other."""
-    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
 
 
 def _sparse_inputs(closed: Any, sparse_outputs: Sequence[bool]) -> list[bool]:
@@ -48,7 +44,7 @@ def _mark(jaxpr: Any, sparse_outputs: Sequence[bool]) -> dict[Any, None]:
     return marked
 
 
-def _sparse_operands(eqn: JaxprEqn, outputs: Sequence[bool]) -> list[bool]:
+def _sparse_operands(eqn: Equation, outputs: Sequence[bool]) -> list[bool]:
     name = eqn.primitive.name
     if name in RULES:
         sparse = RULES[name].sparse_operands(eqn)
@@ -56,8 +52,8 @@ def _sparse_operands(eqn: JaxprEqn, outputs: Sequence[bool]) -> list[bool]:
     if name == "cond":
         each = [_sparse_inputs(branch, outputs) for branch in eqn.params["branches"]]
         return [False, *map(any, zip(*each, strict=True))]
-    if name in CALLS or name == "shard_map":
-        return _sparse_inputs(eqn.params[CALLS.get(name, "jaxpr")], outputs)
+    if called_jaxpr(eqn) or name == "shard_map":
+        return _sparse_inputs(called_jaxpr(eqn) or eqn.params["jaxpr"], outputs)
     if name != "scan":
         raise NotSparseError(eqn)
     inputs = _sparse_inputs(eqn.params["jaxpr"], outputs)
@@ -71,51 +67,48 @@ def _sparse_operands(eqn: JaxprEqn, outputs: Sequence[bool]) -> list[bool]:
 
 def evaluate(closed: Any, args: Sequence[Any], sparse_outputs: Sequence[bool]) -> list[Any]:
     """Runs a jaxpr. Sums are tuples, and everything else is an array."""
-    jaxpr, constants = open_jaxpr(closed)
+    jaxpr, _ = open_jaxpr(closed)
     marked = _mark(jaxpr, sparse_outputs)
-    values = dict(zip(jaxpr.constvars, constants, strict=True))
-    values.update(zip(jaxpr.invars, args, strict=True))
 
-    def read(atom: Any, sparse: bool, eqn: JaxprEqn | None) -> Any:
-        value = atom.val if isinstance(atom, Literal) else values[atom]
-        if sparse and not isinstance(value, tuple):
-            if isinstance(atom, Literal) and not np.any(value):
-                return ()
-            raise NotSparseError(eqn)
-        if isinstance(value, tuple) and not sparse:
-            # Something other than a table, such as a term added to one, shares this gradient.
-            if not all(isinstance(term, Term) for term in value):
-                raise NotSparseError(eqn)
-            return densify(value, atom.aval)
-        return value
-
-    for eqn in jaxpr.eqns:
+    def apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         outputs = [var in marked for var in eqn.outvars]
-        wanted = _sparse_operands(eqn, outputs) if any(outputs) else [False] * len(eqn.invars)
+        wanted = _sparse_operands(eqn, outputs) if any(outputs) else [False] * len(operands)
         with eqn.ctx.manager:
-            operands = [read(*pair, eqn) for pair in zip(eqn.invars, wanted, strict=True)]
-            results = _apply(eqn, operands, outputs)
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(*pair, None) for pair in zip(jaxpr.outvars, sparse_outputs, strict=True)]
+            operands = [
+                _read(*each, eqn) for each in zip(eqn.invars, operands, wanted, strict=True)
+            ]
+            return _apply_to_sums(eqn, operands, outputs) if any(outputs) else bind(eqn, operands)
+
+    results = walk(closed, args, apply)
+    return [_read(*each, None) for each in zip(jaxpr.outvars, results, sparse_outputs, strict=True)]
 
 
-def _apply(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> Sequence[Any]:
-    primitive = eqn.primitive
-    if not any(outputs):
-        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
-        return results if primitive.multiple_results else [results]
-    if primitive.name in CALLS:
+def _read(atom: Any, value: Any, as_sum: bool, eqn: Equation | None) -> Any:
+    if as_sum and not isinstance(value, tuple):
+        if isinstance(atom, Literal) and not np.any(value):
+            return ()
+        raise NotSparseError(eqn)
+    if isinstance(value, tuple) and not as_sum:
+        # Something other than a table, such as a term added to one, shares this gradient.
+        if not all(isinstance(term, Term) for term in value):
+            raise NotSparseError(eqn)
+        return densify(value, atom.aval)
+    return value
+
+
+def _apply_to_sums(eqn: Equation, operands: list[Any], outputs: list[bool]) -> Sequence[Any]:
+    name = eqn.primitive.name
+    if body := called_jaxpr(eqn):
         if eqn.params.get("prevent_cse"):
             # Without it, XLA would merge a rematerialized pass with the first one.
             operands = _on_arrays(lax.optimization_barrier, operands)
-        return evaluate(eqn.params[CALLS[primitive.name]], operands, outputs)
-    if primitive.name in ("scan", "cond", "shard_map"):
-        run = {"scan": _scan, "cond": _cond, "shard_map": _shard_map}[primitive.name]
-        return run(eqn, operands, outputs)
+        return evaluate(body, operands, outputs)
+    if name in ("scan", "cond", "shard_map"):
+        return {"scan": _scan, "cond": _cond, "shard_map": _shard_map}[name](eqn, operands, outputs)
     carried = any(_Carried in map(type, x) for x in operands if isinstance(x, tuple))
-    if carried and primitive.name not in ("add_any", "scatter-add"):
+    if carried and name not in ("add_any", "scatter-add"):
         raise NotSparseError(eqn)
-    return [RULES[primitive.name].apply(eqn, *operands)]
+    return [RULES[name].apply(eqn, *operands)]
 
 
 def _on_arrays(fn: Callable[[list[Any]], Any], operands: list[Any]) -> list[Any]:
@@ -123,7 +116,7 @@ def _on_arrays(fn: Callable[[list[Any]], Any], operands: list[Any]) -> list[Any]
     return [x if isinstance(x, tuple) else next(arrays) for x in operands]
 
 
-def _scan_sections(eqn: JaxprEqn) -> tuple[int, int]:
+def _scan_sections(eqn: Equation) -> tuple[int, int]:
     """Counts constants and carries by rank, since JAX releases record them in different ways."""
     body, _ = open_jaxpr(eqn.params["jaxpr"])
 
@@ -134,7 +127,7 @@ def _scan_sections(eqn: JaxprEqn) -> tuple[int, int]:
     return unscanned(eqn.invars, body.invars) - carries, carries
 
 
-def _scan(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
+def _scan(eqn: Equation, operands: list[Any], outputs: list[bool]) -> list[Any]:
     """A sparse carry leaves the loop: each turn emits the terms that it would have added."""
     constants, carries = _scan_sections(eqn)
     init, xs = operands[constants : constants + carries], operands[constants + carries :]
@@ -153,11 +146,11 @@ def _scan(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
     dense = {k: value for k, value in enumerate(init) if k not in markers}
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     dense, (added, ys) = lax.scan(turn, dense, xs, **options)
-    added = jax.tree.map(lambda x: lax.collapse(x, 0, 2), added)
+    added = {k: [term.unstacked() for term in terms] for k, terms in added.items()}
     return [*((*init[k], *added[k]) if k in markers else dense[k] for k in range(carries)), *ys]
 
 
-def _cond(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
+def _cond(eqn: Equation, operands: list[Any], outputs: list[bool]) -> list[Any]:
     """Every branch returns the terms of all branches, with zeros for those of the others."""
     index, *operands = operands
     sparse = [k for k, flag in enumerate(outputs) if flag]
@@ -179,7 +172,14 @@ def _cond(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
         blanks = jax.tree.map(jnp.zeros_like, shapes)
         return dense, [terms if k == own else blank for k, blank in enumerate(blanks)]
 
-    dense, terms = lax.switch(index, [lambda k=k: padded(k) for k in range(len(branches))])
+    runs = [functools.partial(padded, k) for k in range(len(branches))]
+    if platforms := eqn.params.get("branches_platforms"):
+        pairs = zip(platforms, runs, strict=True)
+        dense, terms = lax.platform_dependent(
+            **{name: run for names, run in pairs for name in names or ["default"]}
+        )
+    else:
+        dense, terms = lax.switch(index, runs)
     carried = dict(zip(sparse, markers[0], strict=True))
     return [
         dense[k] if k in dense else sum((each[k] for each in terms), tuple(carried[k]))
@@ -187,8 +187,13 @@ def _cond(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
     ]
 
 
-def _shard_map(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[Any]:
-    """Each device's terms, in the coordinates of the whole array, one after another."""
+def _shifted(term: Term, first_row: jax.Array) -> Term:
+    ids = jnp.where(term.ids == NOWHERE, NOWHERE, term.ids.at[:, 0].add(first_row))
+    return vary_together(term.expanded()._replace(ids=ids))
+
+
+def _shard_map(eqn: Equation, operands: list[Any], outputs: list[bool]) -> list[Any]:
+    """Each device's terms, with the ids of the whole array, one after another."""
     if any(isinstance(x, tuple) and x for x in operands):
         raise NotSparseError(eqn)
     out_specs = list(eqn.params["out_specs"])
@@ -204,11 +209,7 @@ def _shard_map(eqn: JaxprEqn, operands: list[Any], outputs: list[bool]) -> list[
         for k, axes in row_axes.items():
             if axes:
                 rows = open_jaxpr(eqn.params["jaxpr"])[0].outvars[k].aval.shape[0]
-                first_row = lax.axis_index(axes) * rows
-                results[k] = tuple(
-                    vary_together(Term(term.coordinates.at[:, 0].add(first_row), term.values))
-                    for term in results[k]
-                )
+                results[k] = tuple(_shifted(t, lax.axis_index(axes) * rows) for t in results[k])
         return results
 
     results = jax.shard_map(

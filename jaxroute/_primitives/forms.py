@@ -1,0 +1,144 @@
+"""A move as a JAX primitive, which picks its form when it is lowered.
+
+Each move has a portable form in plain XLA, and a form that calls kernels on a CPU. Only the
+lowering knows the platform, whether the program is for export, and whether a mesh that was
+invisible while tracing splits the operands.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxroute._core.arrays import PyTree, is_static
+from jaxroute._core.sharding import axes_of, may_be_split, vary_together
+
+KERNEL_FLOATS = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+
+named_form = jax.make_user_context(None)
+"""`with named_form("kernel")` or `"portable"` overrides the choice by size. jit is keyed on it."""
+
+
+def may_use_kernel(operands: PyTree, is_worthwhile: Callable[[], bool]) -> bool:
+    """Whether to leave the choice to the lowering, rather than trace the portable form now."""
+    leaves = jax.tree.leaves(operands)
+    sizes = [size for x in leaves for size in x.shape]
+    if not is_static(*sizes) or not all(0 < size < 2**31 for size in sizes):
+        return False
+    if may_be_split(leaves) or any(any(axes_of(x)) for x in leaves):
+        return False
+    return is_worthwhile() if named_form.value is None else named_form.value == "kernel"
+
+
+def _compiles_for_whole_arrays(context: Any) -> bool:
+    """Whether this process will run the program, and XLA won't partition this part of it."""
+    module, axes = context.module_context, context.module_context.axis_context
+    if module.lowering_parameters.for_export:
+        return False
+    if hasattr(axes, "manual_axes"):
+        return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return axes.num_devices == 1
+
+
+def new_primitive(name: str, flat_fn: Callable[..., Sequence[Any]]) -> Primitive:
+    """A primitive that does what `flat_fn` does, under every transform."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    jitted = jax.jit(lambda params, *xs: primitive.bind(*xs, **dict(params)), static_argnums=0)
+
+    def run_eagerly(*xs: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(tuple(params.items()), *xs)
+
+    def batch(xs: Any, axes: Any, **params: Any) -> Any:
+        results = jax.vmap(lambda *xs: flat_fn(*xs, **params), tuple(axes))(*xs)
+        return results, [0] * len(results)
+
+    def differentiate(xs: Any, tangents: Any, **params: Any) -> Any:
+        moving = {k: t for k, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+        def of_moving(values: dict[int, Any]) -> Any:
+            return flat_fn(*(values.get(k, x) for k, x in enumerate(xs)), **params)
+
+        return jax.jvp(of_moving, ({k: xs[k] for k in moving},), (moving,))
+
+    primitive.def_impl(run_eagerly)
+    mlir.register_lowering(primitive, mlir.lower_fun(flat_fn))
+    batching.primitive_batchers[primitive] = batch
+    ad.primitive_jvps[primitive] = differentiate
+    return primitive
+
+
+def prune_with(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """Where only some results are read, `rule(is_read, eqn)` gives (inputs needed, new eqn)."""
+
+    def prune(is_read: list[bool], *arguments: Any) -> Any:
+        # JAX releases differ in what they pass before the equation.
+        eqn = arguments[-1]
+        return rule(is_read, eqn) if any(is_read) else ([False] * len(eqn.invars), None)
+
+    pe.dce_rules[primitive] = prune
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The static part of one use of a move. A result that nothing reads has the type None."""
+
+    operands: Any
+    results: Any
+    result_types: tuple[jax.ShapeDtypeStruct | None, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    def run(self, form: Callable[..., PyTree], leaves: Sequence[Any]) -> list[Any]:
+        """Runs a form on flat operands, and returns the results that are read."""
+        types = self.results.unflatten(self.result_types)
+        results = form(*self.operands.unflatten(leaves), result_types=types, **dict(self.options))
+        pairs = zip(self.results.flatten_up_to(results), self.result_types, strict=True)
+        return [result for result, wanted in pairs if wanted is not None]
+
+
+class Move:
+    """A primitive with two forms, each a `form(*operands, result_types, **options)` of pytrees."""
+
+    def __init__(
+        self, name: str, portable: Callable[..., PyTree], on_cpu: Callable[..., PyTree]
+    ) -> None:
+        self.primitive = new_primitive(name, lambda *xs, call: call.run(portable, xs))
+
+        def lower_for_cpu(context: Any, *xs: Any, call: Call) -> Any:
+            form = on_cpu if _compiles_for_whole_arrays(context) else portable
+            return mlir.lower_fun(lambda *xs: call.run(form, xs))(context, *xs)
+
+        self.primitive.def_abstract_eval(_result_types)
+        mlir.register_lowering(self.primitive, lower_for_cpu, platform="cpu")
+        prune_with(self.primitive, _drop_unread_results)
+
+    def __call__(self, *operands: PyTree, result_types: PyTree, **options: Any) -> PyTree:
+        leaves, structure = jax.tree.flatten(vary_together(operands))
+        types, results = jax.tree.flatten(result_types)
+        call = Call(structure, results, tuple(types), tuple(options.items()))
+        return results.unflatten(self.primitive.bind(*leaves, call=call))
+
+
+def _result_types(like: Any, *_: Any, call: Call) -> list[Any]:
+    unsplit = like.sharding.update(spec=jax.P())
+    return [
+        like.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=unsplit)
+        for result in call.result_types
+        if result is not None
+    ]
+
+
+def _drop_unread_results(is_read: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    call, flags = eqn.params["call"], iter(is_read)
+    types = tuple(t if t is not None and next(flags) else None for t in call.result_types)
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=[var for var, read in zip(eqn.outvars, is_read, strict=True) if read],
+        params={"call": dataclasses.replace(call, result_types=types)},
+    )

@@ -1,0 +1,87 @@
+"""Sorting ids into runs of equal ones."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import lax
+
+from jaxroute._core.arrays import is_static
+from jaxroute._core.ids import NOWHERE
+from jaxroute._core.rows import take_rows, write_distinct_rows
+from jaxroute._core.sharding import vary_together
+from jaxroute._primitives.forms import Move, may_use_kernel
+
+# Below this many ids, XLA's own sort is quick enough and needs no Numba.
+LEAST_KERNEL_IDS = 512
+
+
+class Groups(NamedTuple):
+    """Slot `s` stands for `ids[s]`, and holds `labels[bounds[s]:bounds[s + 1]]`."""
+
+    ids: jax.Array
+    """int32 `[slots]`: the distinct ids in ascending order, then NOWHERE."""
+    bounds: jax.Array
+    labels: jax.Array
+    """The labels of the given ids, in their order within each slot. The rest are unspecified."""
+
+
+def slot_count(ids: Any, size: Any) -> Any:
+    """Enough slots for that many ids below `size`."""
+    # XLA:CPU would copy a table to scatter a single row into it.
+    return jax.core.max_dim(jax.core.min_dim(ids, size), 2)
+
+
+def group(
+    ids: Sequence[jax.Array], labels: Sequence[jax.Array], sizes: Sequence[int]
+) -> list[Groups]:
+    """Groups the flat ids of several tables at once. Those outside `[0, size)` are left out."""
+    pairs = [vary_together(pair) for pair in zip(ids, labels, strict=True)]
+    result_types = [
+        Groups(*(jax.ShapeDtypeStruct((n,), jnp.int32) for n in (slots, slots + 1, each.size)))
+        for each, size in zip(ids, sizes, strict=True)
+        for slots in [slot_count(each.size, size)]
+    ]
+    total = sum(each.size for each in ids)
+    if is_static(*sizes) and may_use_kernel(pairs, lambda: total >= LEAST_KERNEL_IDS):
+        return GROUP(pairs, result_types=result_types, sizes=tuple(sizes))
+    return _group_in_xla(pairs, result_types=result_types, sizes=tuple(sizes))
+
+
+def _group_in_xla(pairs: list[Any], *, result_types: Any, sizes: tuple[int, ...]) -> list[Groups]:
+    # Each table gets a range of keys, whose last one stands for its ids that are left out.
+    firsts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
+    if len(pairs) > 1 and not (is_static(firsts[-1]) and firsts[-1] < 2**31):
+        halves = slice(len(pairs) // 2), slice(len(pairs) // 2, None)
+        return [
+            groups
+            for half in halves
+            for groups in _group_in_xla(pairs[half], result_types=None, sizes=sizes[half])
+        ]
+    keys = [
+        first + jnp.where((ids >= 0) & (ids < size), ids, size)
+        for (ids, _), size, first in zip(pairs, sizes, firsts, strict=False)
+    ]
+    ordered = lax.sort_key_val(jnp.concatenate(keys), jnp.concatenate([x for _, x in pairs]))
+    keys, labels = (lax.split(each, [ids.size for ids, _ in pairs]) for each in ordered)
+    return [
+        _find_runs(own_keys - first, own_labels, size)
+        for own_keys, own_labels, size, first in zip(keys, labels, sizes, firsts, strict=False)
+    ]
+
+
+def _find_runs(ordered: jax.Array, labels: jax.Array, size: int) -> Groups:
+    positions = jnp.arange(ordered.size, dtype=jnp.int32)
+    is_first = ((ordered != jnp.roll(ordered, 1)) | (positions == 0)) & (ordered < size)
+    slots = jnp.where(is_first, jnp.cumsum(is_first, dtype=jnp.int32) - 1, NOWHERE)
+    count = (ordered < size).sum(dtype=jnp.int32)
+    empty = jnp.broadcast_to(count, (slot_count(ordered.size, size) + 1,))
+    bounds = write_distinct_rows("set", empty, slots, positions)
+    ids = jnp.where(bounds[:-1] < count, take_rows(ordered, bounds[:-1]), NOWHERE)
+    return Groups(ids, bounds, labels)
+
+
+GROUP = Move("group", _group_in_xla, _group_in_xla)

@@ -1,0 +1,232 @@
+"""The weighted sum of the rows that each run names, and its transpose."""
+
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad, batching
+
+from jaxroute._core.arrays import accumulator_dtype, is_static, per_row
+from jaxroute._core.ids import NOWHERE, blank_rows
+from jaxroute._core.rows import sum_rows_into, take_rows
+from jaxroute._core.sharding import axes_of, partitioned, vary_together
+from jaxroute._primitives.forms import KERNEL_FLOATS, Call, Move, may_use_kernel
+from jaxroute._primitives.runs import Runs
+
+Reduction = Literal["add", "max"]
+
+# Below this many looked-up values, XLA's own code is as fast and needs no Numba.
+LEAST_KERNEL_VALUES = 2**15
+# This many gathers fuse into one pass over the result. More only lengthen compilation.
+GATHERS_PER_PASS = 8
+# With fewer members than one for this many rows, clearing the result is nearly all the work. XLA
+# can often skip that, by adding its scatter straight into a running total.
+MOST_ROWS_PER_MEMBER = 16
+
+
+def sum_runs(
+    runs: Runs,
+    rows: jax.Array,
+    dtype: np.dtype,
+    *,
+    reduction: Reduction = "add",
+    mark_bad: bool = False,
+) -> jax.Array:
+    """`out[run] = sum(weight * rows[index] for its members)`, added in float32 or wider.
+
+    An index out of range doesn't count, and a run without members is zero. With `mark_bad`, a run
+    is NaN if it is broken or has such an index other than NOWHERE. With "max", NaN wins.
+    """
+    result = jax.ShapeDtypeStruct((*runs.shape, *rows.shape[1:]), dtype)
+    options = {"result_types": result, "reduction": reduction, "mark_bad": mark_bad}
+    if not _may_use_kernel(runs, rows, rows.shape[1:], dtype):
+        return _sum_in_xla(runs, rows, **options)
+    if mark_bad:
+        # Never computed, but checkify, which can't see into a primitive, finds bad indices here.
+        take_rows(lax.stop_gradient(rows), jnp.where(runs.index == NOWHERE, 0, runs.index))
+    return SUM_RUNS(runs, rows, **options)
+
+
+def reduce_members(runs: Runs, values: jax.Array, reduction: Reduction = "add") -> jax.Array:
+    """The sum or maximum of each run, given a value for every member, whatever its index."""
+    if runs.bounds is None:
+        return _reduce_axis(values, runs.index.ndim - 1, reduction)
+    members = Runs(jnp.arange(runs.index.size, dtype=jnp.int32), bounds=runs.bounds)
+    return sum_runs(members, values, values.dtype, reduction=reduction)
+
+
+def spread_runs(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
+    """The transpose of `sum_runs`: zeros `like` the rows, plus `weight * per_run` at each index."""
+    if not is_static(*like.shape) or not _may_use_kernel(runs, per_run, like.shape[1:], like.dtype):
+        return _scatter(runs, per_run, like)
+    if like.shape[0] == 0 or any(axes_of(like)):
+        return _scatter(runs, per_run, like)
+    return SPREAD_RUNS(runs, per_run, result_types=jax.ShapeDtypeStruct(like.shape, like.dtype))
+
+
+def _may_use_kernel(runs: Runs, values: jax.Array, row_shape: Any, dtype: np.dtype) -> bool:
+    dtypes = {
+        values.dtype,
+        np.dtype(dtype),
+        *([] if runs.weights is None else [runs.weights.dtype]),
+    }
+    return (
+        dtypes <= KERNEL_FLOATS
+        and 0 not in runs.shape
+        and may_use_kernel(
+            (runs, values), lambda: runs.index.size * math.prod(row_shape) >= LEAST_KERNEL_VALUES
+        )
+    )
+
+
+def _identity(reduction: Reduction, dtype: np.dtype) -> np.ndarray:
+    if reduction == "add":
+        return np.zeros((), dtype)
+    return np.asarray(jnp.iinfo(dtype).min if dtype.kind in "iu" else -np.inf, dtype)
+
+
+def _reduce_axis(values: jax.Array, axis: int, reduction: Reduction) -> jax.Array:
+    reduce = jnp.sum if reduction == "add" else jnp.max
+    return reduce(values, axis, initial=_identity(reduction, values.dtype)).astype(values.dtype)
+
+
+def _reduce_runs(runs: Runs, values: jax.Array, reduction: Reduction) -> jax.Array:
+    if runs.bounds is None:
+        return _reduce_axis(values, runs.index.ndim - 1, reduction)
+    # The spare run keeps every index in range, so that checkify has nothing to report.
+    totals = jnp.full((runs.shape[0] + 1, *values.shape[1:]), _identity(reduction, values.dtype))
+    combine = getattr(totals.at[runs.run_of_member()], reduction)
+    return combine(values, indices_are_sorted=True)[:-1]
+
+
+def _sum_in_xla(
+    runs: Runs, rows: jax.Array, *, result_types: Any, reduction: Reduction, mark_bad: bool
+) -> jax.Array:
+    dtype = result_types.dtype
+
+    def counts(index: jax.Array) -> jax.Array:
+        return (index >= 0) & (index < rows.shape[0])
+
+    def pick(rows: jax.Array, index: jax.Array) -> jax.Array:
+        # Only bad indices stay out of range, so checkify reports them and not the ignored ones.
+        return take_rows(rows, jnp.where(index == NOWHERE, 0, index))
+
+    if runs.each_alone and runs.weights is None:
+        index = runs.index.squeeze(-1)
+        picked = pick(rows, index).astype(dtype)
+        return blank_rows(picked, counts(index), index == NOWHERE if mark_bad else np.True_)
+
+    weight_dtypes = [] if runs.weights is None else [runs.weights.dtype]
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    wide = dtype if is_integer else accumulator_dtype(rows.dtype, dtype, *weight_dtypes)
+
+    def reduce(runs: Runs, rows: jax.Array) -> jax.Array:
+        def members(part: Runs) -> jax.Array:
+            picked = pick(rows, part.index).astype(wide)
+            if part.weights is not None:
+                picked *= per_row(part.weights, picked).astype(wide)
+            counted = per_row(counts(part.index), picked)
+            return jnp.where(counted, picked, _identity(reduction, wide))
+
+        def any_member(flags: jax.Array) -> jax.Array:
+            return _reduce_runs(runs, flags.astype(jnp.int32), "max") > 0
+
+        values = runs.index.size * math.prod(rows.shape[1:])
+        # A scatter takes its gather in, but before a reduction XLA stores all the rows.
+        if runs.bounds is None and is_static(values) and values >= LEAST_KERNEL_VALUES:
+            totals = _reduce_in_passes(runs, members, reduction)
+        else:
+            totals = _reduce_runs(runs, members(runs), reduction)
+        good = np.True_
+        if mark_bad:
+            good = ~any_member(~counts(runs.index) & (runs.index != NOWHERE))
+            good = good if runs.broken is None else good & ~runs.broken
+        filled = any_member(counts(runs.index)) if reduction == "max" else np.True_
+        return blank_rows(totals.astype(dtype), jnp.asarray(good & filled), good)
+
+    run_axes = axes_of(runs.index)[:-1] if runs.bounds is None else ((),)
+    return partitioned(reduce, run_axes + axes_of(rows)[1:], runs, rows)
+
+
+def _reduce_in_passes(runs: Runs, members: Any, reduction: Reduction) -> jax.Array:
+    combine = jnp.add if reduction == "add" else jnp.maximum
+    columns = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), runs)
+    passes, extra = divmod(len(columns.index) - 1, GATHERS_PER_PASS)
+
+    def rows_of(part: Runs) -> list[jax.Array]:
+        return [members(jax.tree.map(lambda x, j=j: x[j], part)) for j in range(len(part.index))]
+
+    def one_pass(total: jax.Array, part: Runs) -> tuple[jax.Array, None]:
+        return functools.reduce(combine, rows_of(part), total), None
+
+    total = functools.reduce(combine, rows_of(jax.tree.map(lambda x: x[: extra + 1], columns)))
+    rest = jax.tree.map(
+        lambda x: x[extra + 1 :].reshape(passes, GATHERS_PER_PASS, *x.shape[1:]), columns
+    )
+    return lax.scan(one_pass, total, rest)[0] if passes else total
+
+
+def _scatter(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
+    index = runs.index_within_bounds()
+    if runs.each_alone and runs.weights is None:
+        return sum_rows_into(like, index.squeeze(-1), per_run)
+    per_member = runs.for_members(per_run).astype(accumulator_dtype(per_run.dtype))
+    if runs.weights is not None:
+        per_member *= per_row(runs.weights, per_member).astype(per_member.dtype)
+    return sum_rows_into(like, index, per_member)
+
+
+def _spread_in_xla(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.Array:
+    return _scatter(runs, per_run, vary_together((jnp.zeros_like(result_types), per_run))[0])
+
+
+SUM_RUNS = Move("sum_runs", _sum_in_xla, _sum_in_xla)
+SPREAD_RUNS = Move("spread_runs", _spread_in_xla, _spread_in_xla)
+
+
+def _make_linear(move: Move, apply: Any, transpose: Any) -> None:
+    """Keeps a move whole under derivatives in its last operand, so that they use kernels too."""
+    differentiate_in_xla = ad.primitive_jvps[move.primitive]
+
+    def differentiate(leaves: Any, tangents: Any, *, call: Call) -> Any:
+        weights_move = not all(isinstance(tangent, ad.Zero) for tangent in tangents[:-1])
+        if weights_move or ("reduction", "max") in call.options:
+            return differentiate_in_xla(leaves, tangents, call=call)
+        tangent = apply(call.operands.unflatten(leaves)[0], tangents[-1], call.result_types[0])
+        return move.primitive.bind(*leaves, call=call), [tangent]
+
+    def pull_back(cotangents: Any, *leaves: Any, call: Call) -> Any:
+        runs, linear = call.operands.unflatten(leaves)
+        if isinstance(cotangents[0], ad.Zero):
+            return [None] * len(leaves)
+        return [*[None] * (len(leaves) - 1), transpose(runs, cotangents[0], linear.aval)]
+
+    ad.primitive_jvps[move.primitive] = differentiate
+    ad.primitive_transposes[move.primitive] = pull_back
+
+
+def _sum_like(runs: Runs, rows: jax.Array, like: Any) -> jax.Array:
+    result = jax.ShapeDtypeStruct(like.shape, like.dtype)
+    return SUM_RUNS(runs, rows, result_types=result, reduction="add", mark_bad=False)
+
+
+def _spread_like(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
+    return SPREAD_RUNS(runs, per_run, result_types=jax.ShapeDtypeStruct(like.shape, like.dtype))
+
+
+def _batch_sums(leaves: Any, axes: Any, *, call: Any) -> Any:
+    runs, rows = call.operands.unflatten(leaves)
+    if axes[-1] is not None or runs.bounds is not None:
+        return jax.vmap(lambda *leaves: call.run(_sum_in_xla, leaves), tuple(axes))(*leaves), [0]
+    # Padded runs of one table may have any leading axes.
+    runs = jax.vmap(lambda runs: runs, (call.operands.unflatten(axes)[0],))(runs)
+    return [sum_runs(runs, rows, call.result_types[0].dtype, **dict(call.options))], [0]
+
+
+_make_linear(SUM_RUNS, _sum_like, _spread_like)
+_make_linear(SPREAD_RUNS, _spread_like, _sum_like)
+batching.primitive_batchers[SUM_RUNS.primitive] = _batch_sums

@@ -1,0 +1,1 @@
+"""Turning a dense gradient program into one that yields lookups."""

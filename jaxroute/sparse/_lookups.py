@@ -1,0 +1,105 @@
+"""A table's gradient as the lookups that made it, before equal ids are summed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxroute._core.arrays import accumulator_dtype, per_row
+from jaxroute._core.ids import NOWHERE
+from jaxroute._core.rows import take_rows
+from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._primitives.group import group
+from jaxroute._primitives.runs import Runs
+from jaxroute._primitives.update_rows import RowSums
+
+
+class Lookups(NamedTuple):
+    """Zeros, plus `weights[n] * values[source[n]]` at `ids[n]`. A bag's ids share one value."""
+
+    ids: jax.Array
+    """int32, and NOWHERE where the lookup doesn't count, whatever its value."""
+    values: jax.Array
+    source: jax.Array | None = None
+    """None if each lookup has its own value."""
+    weights: jax.Array | None = None
+
+    @property
+    def sources(self) -> jax.Array:
+        """`source`, filled in."""
+        return (
+            jnp.arange(self.ids.shape[0], dtype=jnp.int32) if self.source is None else self.source
+        )
+
+    def widened(self, *dtypes: Any) -> "Lookups":
+        """With values in a dtype that is fit for arithmetic with these."""
+        wide = accumulator_dtype(self.values.dtype, *dtypes)
+        return self._replace(values=self.values.astype(wide))
+
+    def expanded(self) -> "Lookups":
+        """With a value for each lookup, and no weights."""
+        ids, values, source, weights = self.widened()
+        if source is not None:
+            values = take_rows(values, source)
+        if weights is not None:
+            values *= per_row(weights, values).astype(values.dtype)
+        return Lookups(ids, values)
+
+    def without_zeros(self) -> "Lookups":
+        """With NOWHERE for the lookups that add nothing."""
+        counts = (self.values != 0).any(tuple(range(1, self.values.ndim)))
+        if self.source is not None:
+            counts = take_rows(counts, self.source)
+        if self.weights is not None:
+            counts &= self.weights != 0
+        return self._replace(ids=jnp.where(counts, self.ids, NOWHERE))
+
+    def unstacked(self) -> "Lookups":
+        """Joins the parts that lie along an extra first axis, from a scan or from devices."""
+        source = self.source
+        if source is not None:
+            source += lax.broadcasted_iota(jnp.int32, source.shape, 0) * self.values.shape[1]
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2), self._replace(source=source))
+
+
+def concatenate(parts: Sequence[Lookups], like: Any) -> Lookups:
+    """The sum of gradients of the table `like`."""
+    parts = [part for part in replicate(list(parts)) if part.ids.size != 0]
+    if not parts:
+        return Lookups(jnp.full(1, NOWHERE, jnp.int32), jnp.zeros((1, *like.shape[1:]), like.dtype))
+    if len(parts) == 1:
+        return vary_together(parts[0])
+    dtypes = {part.values.dtype for part in parts}
+    parts = [part.widened(*dtypes) for part in parts] if len(dtypes) > 1 else parts
+    source = weights = None
+    if any(part.source is not None for part in parts):
+        firsts = [sum(part.values.shape[0] for part in parts[:k]) for k in range(len(parts))]
+        source = jnp.concatenate([p.sources + n for p, n in zip(parts, firsts, strict=True)])
+    if given := [part.weights.dtype for part in parts if part.weights is not None]:
+        each = [jnp.ones(p.ids.shape) if p.weights is None else p.weights for p in parts]
+        weights = jnp.concatenate([w.astype(accumulator_dtype(*given)) for w in each])
+    ids, values = (jnp.concatenate(each) for each in zip(*(p[:2] for p in parts), strict=True))
+    return vary_together(Lookups(ids, values, source, weights))
+
+
+def from_all_devices(lookups: Lookups, axis_name: Any) -> Lookups:
+    """The sum of every device's lookups."""
+    # Only a mesh's axes, and not those of vmap, have types that say that all devices agree.
+    on_mesh = set(jax.tree.leaves(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    return lax.all_gather(lookups, axis_name, to="invarying" if on_mesh else "varying").unstacked()
+
+
+def sums_by_id(tables: Sequence[Lookups], sizes: Sequence[int]) -> list[RowSums]:
+    """For each table's lookups, its distinct ids in ascending order, and what each adds up."""
+    # Without weights to reorder too, the sort can move the sources themselves.
+    labels = [(t if t.weights is None else t._replace(source=None)).sources for t in tables]
+    sums = []
+    for table, groups in zip(tables, group([t.ids for t in tables], labels, sizes), strict=True):
+        runs = Runs(groups.labels, bounds=groups.bounds)
+        if table.weights is not None:
+            index, weights = (take_rows(x, groups.labels) for x in (table.sources, table.weights))
+            runs = Runs(index, weights, groups.bounds)
+        sums.append(RowSums(groups.ids, runs, table.values))
+    return sums

@@ -1,0 +1,1 @@
+"""Turning a dense optimizer into rules for single rows."""

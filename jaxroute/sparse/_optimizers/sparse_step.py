@@ -1,0 +1,186 @@
+"""Runs an optimizer's graph, with a rule for one row in place of each table."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxroute._core.arrays import accumulator_dtype, per_row
+from jaxroute._core.derivatives import widened
+from jaxroute._core.ids import NOWHERE
+from jaxroute._core.jaxprs import bind
+from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._primitives.update_rows import RowSums, Updated, Write
+from jaxroute.sparse._lookups import Lookups
+from jaxroute.sparse._optimizers.decay import Decay, probe_slope
+from jaxroute.sparse._optimizers.graph import Step, Value, reachable
+from jaxroute.sparse._optimizers.row_program import RowProgram, Slice
+from jaxroute.sparse._optimizers.row_steps import REDUCTIONS, without
+from jaxroute.sparse._optimizers.row_wise import NEUTRAL
+from jaxroute.sparse._optimizers.split import Split
+from jaxroute.sparse._optimizers.update_trace import UpdateTrace
+from jaxroute.sparse._row_grad import RowGrad, row_grad, update_touched, updated_row, write_for
+from jaxroute.sparse._state import DecayClock
+
+
+class Table(NamedTuple):
+    """What a step has for one table, besides the optimizer's own state."""
+
+    grad: RowGrad
+    sums: RowSums
+    weights: jax.Array | None
+    clock: DecayClock | None
+    seed: jax.Array | None
+
+
+class TableResult(NamedTuple):
+    """What a step makes of one table. `weights` have the update added already."""
+
+    update: RowGrad
+    weights: jax.Array | None
+    clock: DecayClock | None
+    state: list[jax.Array]
+
+
+class Row(NamedTuple):
+    """What a rule knows of one row once the optimizer has run on it."""
+
+    id: jax.Array
+    results: list[jax.Array]
+    weights: jax.Array | None
+    catch_up: jax.Array | None
+    """What the decay of its idle steps adds to its weights."""
+
+
+class SparseStep:
+    """One run of the graph. Each value is computed once, and only if something needs it."""
+
+    def __init__(self, trace: UpdateTrace, split: Split, tables: dict[int, Table]) -> None:
+        self._trace, self._split, self._tables = trace, split, tables
+        self._computed: dict[Value, Any] = {}
+
+    def run_effects(self) -> None:
+        """Runs the steps that print or call back, although nothing uses their results."""
+        for step in self._trace.steps:
+            if step.eqn.effects and not any(map(self._split.rows.get, step.results)):
+                self._run(step)
+
+    def compute(self, value: Value) -> Any:
+        """A value that doesn't have a table's rows."""
+
+        def missing(value: Value) -> list[Value]:
+            operands = [] if value in self._computed else value.operands
+            return [x for x in operands if x not in self._split.rows]
+
+        for each in sorted(reachable([value], missing), key=lambda x: x.number):
+            if each.step and each not in self._computed:
+                self._run(each.step)
+        return self._computed.get(value, value.given)
+
+    def _run(self, step: Step) -> None:
+        if step.results and step.results[0] in self._computed:
+            return
+        if any(map(self._split.rows.get, step.operands)):
+            results = [self._reduce_over_rows(step)]
+        else:
+            operands = [
+                self._computed[x] if x in self._computed else self.compute(x) for x in step.operands
+            ]
+            results = bind(step.eqn, operands)
+        self._computed.update(zip(step.results, results, strict=True))
+
+    def _reduce_over_rows(self, step: Step) -> jax.Array:
+        (operand,), reduce = step.operands, REDUCTIONS[step.name]
+        k, axis = self._split.rows[operand]
+        within_row = without(axis, step.eqn.params["axes"])
+        program = RowProgram([Slice(operand, axis)])
+        done = self._for_each_row(k, program, lambda row, _: [reduce(row.results[0], within_row)])
+        (partial,) = done.per_slot
+        neutral = jnp.asarray(NEUTRAL[step.name], partial.dtype)
+        return reduce(jnp.where(per_row(done.ids != NOWHERE, partial), partial, neutral), [0])
+
+    def update_table(self, k: int, decay: Decay | None) -> TableResult:
+        """Runs the optimizer on table k's touched rows."""
+        trace, (grad, _, weights, clock, seed) = self._trace, self._tables[k]
+        positions = self._split.state_of[k]
+        program = RowProgram(
+            [Slice(trace.updates[k]), *(Slice(trace.new_state[p]) for p in positions)]
+        )
+        written: list[tuple[Any, Write]] = [(trace.state[p].given, "set") for p in positions]
+        if clock and decay:
+            alone = RowProgram([Slice(trace.updates[k])])
+            shared = replicate(list(map(self.compute, alone.shared)))
+            clock = clock.advanced(probe_slope(decay, alone, trace.params[k], shared))
+        if clock:
+            written += [(clock.row_mantissa, "set"), (clock.row_exponent, "set")]
+        if weights is not None:
+            written.append((weights, write_for(weights)))
+
+        def finish(row: Row, extras: Any) -> list[Any]:
+            (update, *state), (now, seed) = row.results, extras
+            update = update.astype(accumulator_dtype(grad.dtype, update.dtype))
+            if row.catch_up is not None:
+                update += row.catch_up.astype(update.dtype)
+            new = [] if row.weights is None else [updated_row(row.id, row.weights, update, seed)]
+            return [*state, *now, *new, update]
+
+        done = self._for_each_row(k, program, finish, written, (clock[:2] if clock else (), seed))
+        state, rest = done.tables[: len(positions)], done.tables[len(positions) :]
+        lookups = vary_together(Lookups(done.ids, done.per_slot[0]))
+        return TableResult(
+            row_grad(lookups, grad, "distinct", jnp.array(False), seed),
+            None if weights is None else rest[-1],
+            clock and clock._replace(row_mantissa=rest[0], row_exponent=rest[1]),
+            state,
+        )
+
+    def _for_each_row(
+        self,
+        k: int,
+        program: RowProgram,
+        finish: Callable[[Row, Any], list[Any]],
+        written: Sequence[tuple[Any, Write]] = (),
+        extras: Any = None,
+    ) -> Updated:
+        """Runs `program` on rows that have caught up. `finish` gives what to write and to keep."""
+        trace, (grad, sums, weights, clock, _) = self._trace, self._tables[k]
+        own = [Slice(trace.grads[k]), *([] if weights is None else [Slice(trace.params[k])])]
+        reads = {part: self._rows_first(part) for part in program.reads if part not in own}
+        stamps = clock[2:] if clock else ()
+        # An array that is both read and written must be one operand, or XLA would copy it.
+        arrays = [array for array, _ in written]
+        for array in (*reads.values(), *stamps, *([] if weights is None else [weights])):
+            if not any(array is other for other in arrays):
+                arrays.append(array)
+        shared = list(map(self.compute, program.shared)), clock[:2] if clock else (), extras
+        shared, structure = jax.tree.flatten(shared)
+
+        def rule(id_: jax.Array, total: jax.Array, rows: list[Any], shared: list[Any]) -> list[Any]:
+            row_of = {id(array): row for array, row in zip(arrays, rows, strict=True)}
+            shared, now, extras = structure.unflatten(shared)
+            inputs = {part: row_of[id(array)] for part, array in reads.items()}
+            inputs[own[0]] = total.astype(own[0].value.aval.dtype)
+            stored = catch_up = None
+            if weights is not None:
+                stored = row_of[id(weights)]
+                inputs[own[1]] = wide = widened(stored)
+                if clock:
+                    owed = DecayClock(*now, *(row_of[id(stamp)] for stamp in stamps)).owed()
+                    inputs[own[1]] = wide * owed.astype(wide.dtype)
+                    catch_up = inputs[own[1]] - wide
+            return finish(Row(id_, program.run(id_, inputs, shared), stored, catch_up), extras)
+
+        writes = [how for _, how in written]
+        return update_touched(rule, grad, sums, arrays, writes, list(map(jnp.asarray, shared)))
+
+    def _rows_first(self, part: Slice) -> jax.Array:
+        whole = self.compute(part.value)
+        return (
+            whole
+            if part.axis == 0
+            else lax.transpose(
+                whole, [part.axis, *(a for a in range(whole.ndim) if a != part.axis)]
+            )
+        )
