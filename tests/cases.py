@@ -23,6 +23,8 @@ class Case(NamedTuple):
     op: Callable
     loop: Callable
     core: bool = True
+    form: str | None = None
+    """The form of the primitives, which conftest.py sets for the whole of a test."""
 
 
 def ids_below(rng, size, *shape):
@@ -150,6 +152,11 @@ CASES = {
         ),
         core=False,
     ),
+}
+
+CASES |= {
+    f"{name}_kernel": CASES[name]._replace(core=False, form="kernel")
+    for name in ("embed_id", "embed_bag", "embed_bag_offsets")
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -44,6 +44,15 @@ def every_tactic(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def form_of_the_case(request):
+    from jaxroute._primitives.forms import named_form
+
+    case = getattr(request.node, "callspec", None) and request.node.callspec.params.get("case")
+    with named_form(getattr(case, "form", None)):
+        yield
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

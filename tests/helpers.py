@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -53,6 +54,14 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def normal(rng, *shape, dtype=np.float32):
     return np.asarray(rng.normal(size=shape), dtype)
+
+
+def whole_numbers(rng, *shape):
+    return np.asarray(rng.integers(-4, 5, shape), np.float32)
+
+
+def kernels_in(lowered):
+    return sorted(re.findall(r"custom_call @jaxroute_([a-z_]+)_", lowered.as_text()))
 
 
 def value_and_pullback(fn, data, cotangent):

@@ -1,5 +1,7 @@
 """Each op as a slow, obvious NumPy loop."""
 
+import itertools
+
 import numpy as np
 
 
@@ -84,3 +86,31 @@ def masked_scan(f, init, xs, mask, reverse=False, hold=False):
                 carries[row], y = f(carries[row], xs[row, t])
             ys[row, t] = y if mask[row, t] or hold else 0
     return carries, ys
+
+
+def _members(runs):
+    """For each run, its (index, weight) pairs."""
+    weights = np.ones(runs.index.shape) if runs.weights is None else runs.weights
+    pairs = list(zip(runs.index.ravel(), weights.ravel(), strict=True))
+    bounds = range(0, len(pairs) + 1, runs.index.shape[-1]) if runs.bounds is None else runs.bounds
+    return [pairs[start:end] for start, end in itertools.pairwise(bounds)]
+
+
+def sum_runs(runs, rows, reduction, mark_bad):
+    out = np.zeros((len(_members(runs)), *rows.shape[1:]), np.float32)
+    for run, members in enumerate(_members(runs)):
+        if picked := [weight * rows[i] for i, weight in members if 0 <= i < len(rows)]:
+            out[run] = np.sum(picked, 0) if reduction == "add" else np.max(picked, 0)
+        is_broken = runs.broken is not None and runs.broken[run]
+        if mark_bad and (is_broken or any(not -1 <= i < len(rows) for i, _ in members)):
+            out[run] = np.nan
+    return out.reshape(*runs.shape, *rows.shape[1:])
+
+
+def spread_runs(runs, per_run, size):
+    out = np.zeros((size, per_run.shape[-1]), np.float32)
+    for members, value in zip(_members(runs), per_run.reshape(-1, out.shape[1]), strict=True):
+        for i, weight in members:
+            if 0 <= i < size:
+                out[i] += weight * value
+    return out

@@ -80,6 +80,12 @@ def test_another_optimizer_s_state_is_refused(state, message):
         sparse.carry_over(sparse.lazy(optax.adam(0.1)), table(4), state)
 
 
+def test_a_checkpoint_that_left_an_empty_inner_state_out():
+    tx, params = sparse.lazy(optax.sgd(0.1)), table(4, jnp.bfloat16)
+    assert sparse.carry_over(tx, params, {"rounding_step": {"value": 7}}).rounding_step == 7
+    assert_same(sparse.carry_over(tx, params, {}), tx.init(params))
+
+
 def test_random_keys_carry_over():
     tx = sparse.lazy(optax.add_noise(1.0, 0.0, key=0))
     params, state = step(tx, table(4), tx.init(table(4)), [0])
@@ -88,7 +94,12 @@ def test_random_keys_carry_over():
 
 @pytest.mark.parametrize(
     "name",
-    ["_rowwise_adagrad\nRowwiseAdagradState", "_state\nLazyState", "_state\nDecayClock"],
+    [
+        "_rowwise_adagrad\nRowwiseAdagradState",
+        "_state\nLazyState",
+        "_state\nDecayClock",
+        "_state\nProduct",
+    ],
 )
 def test_pickles_find_the_classes_of_states(name):
     found = pickle.loads(f"cjaxroute.sparse.{name}\n.".encode())

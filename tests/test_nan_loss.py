@@ -61,6 +61,7 @@ def test_one_bad_micro_batch_skips_the_step():
 
     tx = sparse.lazy(optax.adam(0.1))
     assert_same(stepper(tx, accumulated)(*start(tx), np.stack([GOOD, BAD]))[0], start(tx))
+    assert_same(jax.jit(accumulated(loss))(start(tx)[0], np.stack([GOOD, BAD]))[1]["w"], [0, 0])
 
 
 def test_weights_outside_lazy_are_not_poisoned():

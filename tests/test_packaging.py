@@ -8,12 +8,23 @@ def run(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
-def test_import_loads_neither_flax_nor_optax_and_starts_no_backend():
+def test_import_loads_no_flax_optax_or_numba_and_starts_no_backend():
     result = run(
         "import sys, jax, jaxroute\n"
-        "assert not {'flax', 'optax'} & set(sys.modules)\n"
+        "assert not {'flax', 'optax', 'numba'} & set(sys.modules)\n"
         # JAX refuses this once a backend has started.
         "jax.config.update('jax_num_cpu_devices', 3)"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_small_inputs_need_no_numba():
+    result = run(
+        "import sys; sys.modules['numba'] = None\n"
+        "import jax.numpy as jnp, jaxroute\n"
+        "tx, params = jaxroute.sparse.rowwise_adagrad(0.1), {'embedding': jnp.ones((999, 8))}\n"
+        "loss = lambda p: jaxroute.embed_bag([[1, 2]] * 16, p['embedding']).sum()\n"
+        "tx.update(jaxroute.sparse.grad(loss)(params), tx.init(params), params)"
     )
     assert result.returncode == 0, result.stderr
 

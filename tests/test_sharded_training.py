@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxroute import embed_bag, embed_id, sparse
-from tests.helpers import assert_close, assert_same, normal, spec
+from tests.helpers import assert_close, assert_same, densified, normal, spec
 from tests.meshes import both_axis_types, collective_elements, cpu_mesh
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -169,6 +169,15 @@ def test_replicas_stay_equal_with_pmean(spread, bad_id):
     assert_same(first, second)
     assert_close(first, expected)
     assert np.isnan(first[2]) == bad_id
+
+
+def test_psum_of_a_gradient_that_is_already_the_same_everywhere():
+    def both(params, ids):
+        grads = sparse.psum(sparse.grad(lookup_loss)(params, ids), "data")
+        return densified(grads), jax.lax.psum(jax.grad(lookup_loss)(params, ids), "data")
+
+    specs = {"in_specs": (P(), P("data")), "out_specs": P(), "mesh": cpu_mesh(AxisType.Auto)}
+    assert_close(*jax.jit(jax.shard_map(both, **specs))(start(), IDS))
 
 
 def test_one_device_s_nan_stops_all_that_share_the_gradient():

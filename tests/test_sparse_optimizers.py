@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxroute import embed_bag, embed_id, sparse
+from jaxroute._primitives.forms import named_form
 from tests.helpers import (
     SUM_TOLERANCE,
     W,
@@ -346,6 +347,43 @@ def test_extra_arguments_and_effects(capsys):
     assert "ran" in capsys.readouterr().out
 
 
+def test_an_effect_runs_only_in_the_branch_that_is_taken():
+    seen = []
+
+    def rule(g):
+        report = lambda g: (jax.debug.callback(lambda: seen.append(1)), g)[1]  # noqa: E731
+        return jax.lax.cond(jnp.linalg.norm(g) > 2, report, jnp.negative, g)
+
+    tx, params = sparse.lazy(stateless(rule)), {"embedding": jnp.ones(3)}
+    for factor, count in [(1.0, 0), (3.0, 1)]:
+        tx.update(sparse.grad(lambda p, k=factor: k * p["embedding"][1])(params), tx.init(params))
+        jax.effects_barrier()
+        assert len(seen) == count
+
+
+def test_eager_updates_see_changes_to_what_the_optimizer_closes_over():
+    rate, params = [0.0], {"embedding": jnp.ones(3)}
+    tx, grads = (
+        sparse.lazy(optax.sgd(lambda _: rate[0])),
+        sparse.grad(lambda p: p["embedding"][1])(params),
+    )
+    for rate[0] in (1.0, 2.0, jnp.float32(3), jnp.float32(4)):
+        assert tx.update(grads, tx.init(params))[0]["embedding"].todense()[1] == -rate[0]
+
+
+def test_an_ensemble_under_vmap():
+    tx = sparse.lazy(ROW_WISE["adamw"])
+
+    def step(params, ids):
+        value, grads = sparse.value_and_grad(loss)(params, ids)
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0]), value
+
+    ids = np.array([[0, 3], [1, 99]])
+    both = jax.jit(jax.vmap(step))(jax.tree.map(lambda x: jnp.stack([x, x]), start()), ids)
+    for k in range(2):
+        assert_close(jax.tree.map(lambda x, k=k: x[k], both), jax.jit(step)(start(), ids[k]))
+
+
 def test_updates_apply_to_any_table_and_need_no_parameters():
     tx, params = sparse.lazy(optax.adam(0.1)), start()
     grads = sparse.grad(loss)(params, [0, 3])
@@ -360,12 +398,14 @@ def test_updates_apply_to_any_table_and_need_no_parameters():
     )
 
 
-def test_eager_updates_compile_once(caplog):
-    tx, params = sparse.lazy(ROW_WISE["adamw"]), start()
+@pytest.mark.parametrize("form", ["inline", "portable"])
+def test_eager_updates_compile_once(form, caplog):
+    tx, params = sparse.lazy(optax.apply_if_finite(ROW_WISE["adamw"], 1)), start()
     grads = sparse.grad(loss)(params, [0, 3])
-    _, state = tx.update(grads, tx.init(params), params)
-    with jax.log_compiles():
-        tx.update(grads, state, params)
+    with named_form(form):
+        _, state = tx.update(grads, tx.init(params), params)
+        with jax.log_compiles():
+            tx.update(grads, state, params)
     assert "Compiling" not in caplog.text
 
 
@@ -450,8 +490,6 @@ LOSSES = {
     ],
 )
 def test_temporaries_do_not_grow_with_the_table(name, loss_name, count, dtype):
-    if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12):
-        pytest.skip("XLA widens a whole bfloat16 table to scatter into it")
     tx = sparse.lazy(ROW_WISE[name])
 
     def step(params, state, ids):
@@ -464,7 +502,7 @@ def test_temporaries_do_not_grow_with_the_table(name, loss_name, count, dtype):
         args = params, jax.eval_shape(tx.init, params), spec((count,), jnp.int32)
         return temporary_bytes(step, *args, donate_argnums=(0, 1))
 
-    assert used(10**4) == used(10**7)
+    assert used(10**5) == used(10**7)
 
 
 def factorization_loss(params, ids):

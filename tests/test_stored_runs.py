@@ -52,10 +52,11 @@ def upgrade(run, tx, old):
         stored = old["optimizer"]
         values = jax.tree.leaves(nnx.restore_int_paths(old["params"]))
         nnx.update(run.model, jax.tree.structure(run.params).unflatten(values))
-        state = sparse.carry_over(tx, nnx.state(run.model, nnx.Param), stored["opt_state"])
+        state = sparse.carry_over(tx, nnx.state(run.model, nnx.Param), stored.get("opt_state", {}))
         nnx.update(run.optimizer.opt_state, nnx.state(state))
         run.optimizer.step[...] = stored["step"]["value"]
         return
+    old["params"] = jax.tree.structure(run.params).unflatten(jax.tree.leaves(old["params"]))
     old["opt_state"] = sparse.carry_over(tx, old["params"], old["opt_state"])
     load(run, run.state.replace(**old) if hasattr(run, "state") else old)
 

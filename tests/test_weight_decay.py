@@ -21,6 +21,15 @@ def adamw(rate, **options):
     return optax.adamw(rate, b1=0.0, b2=1e-30, weight_decay=0.5, **options)
 
 
+def then(tx, rule):
+    return optax.chain(tx, optax.stateless_with_tree_map(rule))
+
+
+def within_norm(x, most):
+    norms = jnp.sqrt((x**2).sum(range(1, x.ndim), keepdims=True))
+    return x * jnp.minimum(1, most / norms)
+
+
 CAUGHT_UP = {
     "sgd": decayed_sgd(0.1),
     "adamw": adamw(0.1),
@@ -42,6 +51,12 @@ CAUGHT_UP = {
     ),
     "total": decayed_sgd(1.0, lambda step: jnp.where(step == 4, 1.0, 0.1)),
     "overshoot": decayed_sgd(1.0, 1.5),
+    "floor": then(adamw(0.1), lambda u, p: jnp.maximum(p + u, -9) - p),
+    "floor_first": then(
+        then(optax.sgd(0.1), lambda u, p: jnp.maximum(p + u, -9) - p), lambda u, p: u - 0.1 * p
+    ),
+    "pruning": then(adamw(0.1), lambda u, p: jnp.where(abs(p + u) < 1e-3, -p, u)),
+    "maximum_norm": then(adamw(0.1), lambda u, p: within_norm(p + u, 9.0) - p),
     "proximal": optax.chain(
         optax.sgd(0.1), optax.stateless_with_tree_map(lambda u, p: u + p / 1.1 - p)
     ),
@@ -124,6 +139,42 @@ def test_decay_under_an_optimizer_with_extra_arguments():
 def test_without_straight_decay_the_state_is_the_optimizer_s_own(tx):
     params = {"embedding": jnp.ones((3, 2))}
     assert_same(sparse.lazy(tx).init(params), tx.init(params))
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda u, p: u - 0.1 * (p - 1),
+        lambda u, p: (u + 0.1) - 0.1 * p,
+        lambda u, p: u - 0.1 * jnp.sign(p),
+        lambda u, p: u - 0.1 * jnp.clip(100 * p, -1, 1),
+        lambda u, p: u - 0.1 * jnp.where(p > 0, p, 0),
+        lambda u, p: u - jnp.where(p > 0, 0.1 * p, 0),
+        lambda u, p: 0.5 * jnp.tanh(p + u) - 0.5 * p,
+        lambda u, p: (0.9 * p + u) / abs(0.9 * p + u) - p,
+    ],
+)
+def test_what_is_not_in_proportion_to_the_weights_does_not_catch_up(rule):
+    tx, params = then(optax.sgd(0.1), rule), {"embedding": jnp.ones((3, 2))}
+    assert_same(sparse.lazy(tx).init(params), tx.init(params))
+
+
+def test_a_limit_on_the_weights_holds_after_catching_up():
+    tx = then(adamw(0.1), lambda u, p: jnp.clip(p + u, 0.7, 5) - p)
+    lazy, dense = both_ways(tx, {"a": np.float32([1, 1, 4])}, [[0, 0]] * 9 + [[1, 2]])
+    assert_close(lazy["a"][-1], dense["a"][-1])
+
+
+def test_parameters_may_hold_none_or_be_only_types():
+    tx, params = (
+        sparse.lazy(decayed_sgd(0.5)),
+        {"a": None, "b": jnp.ones(2), "embedding": jnp.ones(3)},
+    )
+    state = tx.init(jax.eval_shape(lambda: params))
+    for row in (0, 1):
+        grads = sparse.grad(lambda p, row=row: p["embedding"][row])(params)
+        updates, state = tx.update(grads, state, params)
+    assert_close(updates["embedding"].todense(), [0, 0.75**2 - 1.5, 0])
 
 
 def test_of_two_decays_the_straight_one_catches_up():

@@ -82,7 +82,9 @@ def _is_narrow_integer(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4
 
 
-def _check_operands(ids: Ids, weights: jax.Array | None, mode: Mode, dtype: np.dtype) -> None:
+def _check_operands(
+    ids: Ids, table: jax.Array, weights: jax.Array | None, mode: Mode, dtype: np.dtype
+) -> None:
     if weights is not None:
         if mode == "max":
             raise ValueError(
@@ -105,7 +107,7 @@ def _check_operands(ids: Ids, weights: jax.Array | None, mode: Mode, dtype: np.d
             f"embed_bag: {dtype} can't hold the result of mode={mode!r} on this input. "
             "Pass dtype=jnp.float32."
         )
-    may_be_negative = weights is not None and weights.dtype.kind == "i"
+    may_be_negative = any(x is not None and x.dtype.kind == "i" for x in (table, weights))
     if mode == "sum" and (_is_narrow_integer(dtype) or (dtype.kind == "u" and may_be_negative)):
         raise TypeError(
             f"embed_bag: a sum in {dtype} could wrap around. Pass dtype=jnp.int32, or a float."
@@ -123,7 +125,7 @@ def _embed_bag(
     include_last_offset: bool,
     dtype: np.dtype,
 ) -> jax.Array:
-    _check_operands(ids, weights, mode, dtype)
+    _check_operands(ids, table, weights, mode, dtype)
     bags = Runs(ids.row_index(table.shape[0]))
     if offsets is not None:
         # A bag may cross from one device's ids into another's.

@@ -22,7 +22,10 @@ from jaxroute._core.sharding import axes_of, may_be_split, vary_together
 KERNEL_FLOATS = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
 named_form = jax.make_user_context(None)
-"""`with named_form("kernel")` or `"portable"` overrides the choice by size. jit is keyed on it."""
+"""`with named_form(name)` overrides the choice by size, for tests. jit's caches are keyed on it.
+
+The names are "inline" (as for small inputs), "portable" (as on accelerators) and "kernel".
+"""
 
 
 def may_use_kernel(operands: PyTree, is_worthwhile: Callable[[], bool]) -> bool:
@@ -33,13 +36,18 @@ def may_use_kernel(operands: PyTree, is_worthwhile: Callable[[], bool]) -> bool:
         return False
     if may_be_split(leaves) or any(any(axes_of(x)) for x in leaves):
         return False
-    return is_worthwhile() if named_form.value is None else named_form.value == "kernel"
+    return is_large(is_worthwhile())
 
 
-def _compiles_for_whole_arrays(context: Any) -> bool:
+def is_large(by_size: bool) -> bool:
+    """`by_size`, unless a form has been named."""
+    return by_size if named_form.value is None else named_form.value != "inline"
+
+
+def _can_call_kernels(context: Any) -> bool:
     """Whether this process will run the program, and XLA won't partition this part of it."""
     module, axes = context.module_context, context.module_context.axis_context
-    if module.lowering_parameters.for_export:
+    if module.lowering_parameters.for_export or named_form.value == "portable":
         return False
     if hasattr(axes, "manual_axes"):
         return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
@@ -112,7 +120,7 @@ class Move:
         self.primitive = new_primitive(name, lambda *xs, call: call.run(portable, xs))
 
         def lower_for_cpu(context: Any, *xs: Any, call: Call) -> Any:
-            form = on_cpu if _compiles_for_whole_arrays(context) else portable
+            form = on_cpu if _can_call_kernels(context) else portable
             return mlir.lower_fun(lambda *xs: call.run(form, xs))(context, *xs)
 
         self.primitive.def_abstract_eval(_result_types)

@@ -14,6 +14,7 @@ from jaxroute._core.ids import NOWHERE
 from jaxroute._core.rows import take_rows, write_distinct_rows
 from jaxroute._core.sharding import vary_together
 from jaxroute._primitives.forms import Move, may_use_kernel
+from jaxroute._primitives.runs import Members, Runs
 
 # Below this many ids, XLA's own sort is quick enough and needs no Numba.
 LEAST_KERNEL_IDS = 512
@@ -40,15 +41,38 @@ def group(
 ) -> list[Groups]:
     """Groups the flat ids of several tables at once. Those outside `[0, size)` are left out."""
     pairs = [vary_together(pair) for pair in zip(ids, labels, strict=True)]
-    result_types = [
-        Groups(*(jax.ShapeDtypeStruct((n,), jnp.int32) for n in (slots, slots + 1, each.size)))
-        for each, size in zip(ids, sizes, strict=True)
-        for slots in [slot_count(each.size, size)]
-    ]
-    total = sum(each.size for each in ids)
+    result_types, total = _types(pairs, sizes), sum(each.size for each in ids)
     if is_static(*sizes) and may_use_kernel(pairs, lambda: total >= LEAST_KERNEL_IDS):
         return GROUP(pairs, result_types=result_types, sizes=tuple(sizes))
     return _group_in_xla(pairs, result_types=result_types, sizes=tuple(sizes))
+
+
+def transpose_runs(tables: Sequence[Members], sizes: Sequence[int]) -> list[tuple[jax.Array, Runs]]:
+    """For each table, its distinct ids, and for each of those a run of the runs it was in."""
+    positions = [jnp.arange(table.index.size, dtype=jnp.int32) for table in tables]
+    # Without weights to reorder too, the sort can move the runs' numbers themselves.
+    labels = [
+        table.run if table.run is not None and table.weights is None else own
+        for table, own in zip(tables, positions, strict=True)
+    ]
+    results = []
+    for table, groups in zip(tables, group([t.index for t in tables], labels, sizes), strict=True):
+        index, weights = groups.labels, None
+        if table.weights is not None:
+            weights = take_rows(table.weights, index)
+            index = index if table.run is None else take_rows(table.run, index)
+        results.append((groups.ids, Runs(index, weights, groups.bounds)))
+    return results
+
+
+def _types(pairs: list[Any], sizes: Sequence[int]) -> list[Groups]:
+    counts = [
+        (ids.size, slot_count(ids.size, size)) for (ids, _), size in zip(pairs, sizes, strict=True)
+    ]
+    return [
+        Groups(*(jax.ShapeDtypeStruct((n,), jnp.int32) for n in (slots, slots + 1, count)))  # pyright: ignore[reportArgumentType]
+        for count, slots in counts
+    ]
 
 
 def _group_in_xla(pairs: list[Any], *, result_types: Any, sizes: tuple[int, ...]) -> list[Groups]:
@@ -84,4 +108,10 @@ def _find_runs(ordered: jax.Array, labels: jax.Array, size: int) -> Groups:
     return Groups(ids, bounds, labels)
 
 
-GROUP = Move("group", _group_in_xla, _group_in_xla)
+def _group_on_cpu(pairs: list[Any], *, result_types: Any, sizes: tuple[int, ...]) -> list[Groups]:
+    from jaxroute._cpu import group as kernels
+
+    return [Groups(*each) for each in kernels.group(pairs, sizes, _types(pairs, sizes))]
+
+
+GROUP = Move("group", _group_in_xla, _group_on_cpu)

@@ -41,7 +41,10 @@ def _tie_on_cpu(*operands: jax.Array) -> list[jax.Array]:
     ]
     never = jnp.stack([False, *((x != x) & (x == x) for x in firsts)]).any()
     # XLA would repeat anything but a loop wherever the flag is used, table reads and all.
-    return [lax.while_loop(lambda flag: never & ~flag, jnp.logical_not, flag), *results]
+    return [
+        lax.while_loop(lambda flag: (never & ~flag).any(), lambda flag: flag | True, flag),
+        *results,
+    ]
 
 
 def _drop_unused(is_used: list[bool], eqn: Any) -> tuple[list[bool], Any]:

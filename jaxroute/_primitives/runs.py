@@ -11,6 +11,14 @@ from jaxroute._core.rows import take_rows
 from jaxroute._core.sharding import vary_together
 
 
+class Members(NamedTuple):
+    """Flat members in any order. `run` is None if member `n` is all of run `n`."""
+
+    index: jax.Array
+    run: jax.Array | None
+    weights: jax.Array | None
+
+
 class Runs(NamedTuple):
     """Each run lies along the last axis of `index` or, if that is flat, between two `bounds`."""
 
@@ -48,6 +56,12 @@ class Runs(NamedTuple):
         # The spare entry keeps every bound in range, so that checkify has nothing to report.
         zeros, ends = vary_together((jnp.zeros(self.index.size + 1, jnp.int32), self.bounds[1:]))
         return jnp.cumsum(zeros.at[ends].add(1, indices_are_sorted=True), dtype=jnp.int32)[:-1]
+
+    def members(self) -> "Members":
+        """The same, as a flat list."""
+        weights = None if self.weights is None else self.weights.ravel()
+        run = None if self.each_alone else self.run_of_member()
+        return Members(self.index_within_bounds().ravel(), run, weights)
 
     def for_members(self, per_run: jax.Array) -> jax.Array:
         """Gives each member its run's value, up to broadcasting."""

@@ -14,7 +14,8 @@ from jaxroute._core.arrays import accumulator_dtype, is_static, per_row
 from jaxroute._core.ids import NOWHERE, blank_rows
 from jaxroute._core.rows import sum_rows_into, take_rows
 from jaxroute._core.sharding import axes_of, partitioned, vary_together
-from jaxroute._primitives.forms import KERNEL_FLOATS, Call, Move, may_use_kernel
+from jaxroute._primitives.forms import KERNEL_FLOATS, Call, Move, is_large, may_use_kernel
+from jaxroute._primitives.group import transpose_runs
 from jaxroute._primitives.runs import Runs
 
 Reduction = Literal["add", "max"]
@@ -125,7 +126,7 @@ def _sum_in_xla(
     wide = dtype if is_integer else accumulator_dtype(rows.dtype, dtype, *weight_dtypes)
 
     def reduce(runs: Runs, rows: jax.Array) -> jax.Array:
-        def members(part: Runs) -> jax.Array:
+        def members(part: Runs, rows: jax.Array = rows) -> jax.Array:
             picked = pick(rows, part.index).astype(wide)
             if part.weights is not None:
                 picked *= per_row(part.weights, picked).astype(wide)
@@ -137,8 +138,13 @@ def _sum_in_xla(
 
         values = runs.index.size * math.prod(rows.shape[1:])
         # A scatter takes its gather in, but before a reduction XLA stores all the rows.
-        if runs.bounds is None and is_static(values) and values >= LEAST_KERNEL_VALUES:
-            totals = _reduce_in_passes(runs, members, reduction)
+        if (
+            runs.bounds is None
+            and is_static(values)
+            and values
+            and is_large(values >= LEAST_KERNEL_VALUES)
+        ):
+            totals = _reduce_in_passes(runs, rows, members, reduction)
         else:
             totals = _reduce_runs(runs, members(runs), reduction)
         good = np.True_
@@ -152,13 +158,15 @@ def _sum_in_xla(
     return partitioned(reduce, run_axes + axes_of(rows)[1:], runs, rows)
 
 
-def _reduce_in_passes(runs: Runs, members: Any, reduction: Reduction) -> jax.Array:
+def _reduce_in_passes(runs: Runs, rows: jax.Array, members: Any, reduction: Reduction) -> jax.Array:
     combine = jnp.add if reduction == "add" else jnp.maximum
     columns = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), runs)
     passes, extra = divmod(len(columns.index) - 1, GATHERS_PER_PASS)
 
     def rows_of(part: Runs) -> list[jax.Array]:
-        return [members(jax.tree.map(lambda x, j=j: x[j], part)) for j in range(len(part.index))]
+        each = [jax.tree.map(lambda x, j=j: x[j], part) for j in range(len(part.index))]
+        # XLA:CPU gathers from a narrow table by converting it, and would share the whole result.
+        return [members(*lax.optimization_barrier((column, rows))) for column in each]
 
     def one_pass(total: jax.Array, part: Runs) -> tuple[jax.Array, None]:
         return functools.reduce(combine, rows_of(part), total), None
@@ -184,8 +192,23 @@ def _spread_in_xla(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.
     return _scatter(runs, per_run, vary_together((jnp.zeros_like(result_types), per_run))[0])
 
 
-SUM_RUNS = Move("sum_runs", _sum_in_xla, _sum_in_xla)
-SPREAD_RUNS = Move("spread_runs", _spread_in_xla, _spread_in_xla)
+def _sum_on_cpu(runs: Runs, rows: jax.Array, *, result_types: Any, **options: Any) -> jax.Array:
+    from jaxroute._cpu import sum_runs as kernels
+
+    return kernels.sum_runs(runs, rows, result_types, **options)
+
+
+def _spread_on_cpu(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.Array:
+    if not is_large(runs.index.size * MOST_ROWS_PER_MEMBER >= result_types.shape[0]):
+        return _spread_in_xla(runs, per_run, result_types=result_types)
+    from jaxroute._cpu import sum_runs as kernels
+
+    ((ids, transposed),) = transpose_runs([runs.members()], [result_types.shape[0]])
+    return kernels.sum_into_table(ids, transposed, per_run, result_types)
+
+
+SUM_RUNS = Move("sum_runs", _sum_in_xla, _sum_on_cpu)
+SPREAD_RUNS = Move("spread_runs", _spread_in_xla, _spread_on_cpu)
 
 
 def _make_linear(move: Move, apply: Any, transpose: Any) -> None:

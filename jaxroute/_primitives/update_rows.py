@@ -1,15 +1,18 @@
 """Reading distinct rows of tables, applying a rule to each, and writing them back in place."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import partial_eval as pe
 
 from jaxroute._core.arrays import accumulator_dtype, keep_rows
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, walk
+from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
 from jaxroute._core.rows import take_rows, write_distinct_rows
 from jaxroute._core.sharding import replicate, vary_together
 from jaxroute._primitives.forms import KERNEL_FLOATS, Move, may_use_kernel
@@ -60,8 +63,16 @@ def update_rows(
       skip_all: A boolean. The writes wait for it; see `wait_for`.
       skip_zeros: Whether to skip a slot whose run has only zeros.
     """
+
+    def in_table_dtypes(*args: Any) -> list[jax.Array]:
+        results = list(rule(*args))
+        written = [
+            x.astype(table.dtype) for x, table in zip(results, tables[: len(writes)], strict=False)
+        ]
+        return written + results[len(writes) :]
+
     wide = accumulator_dtype(sums.values.dtype)
-    jaxpr = jax.make_jaxpr(lambda *args: list(rule(*args)))(
+    jaxpr = jax.make_jaxpr(in_table_dtypes)(
         jax.ShapeDtypeStruct((), jnp.int32),
         jax.ShapeDtypeStruct(sums.values.shape[1:], wide),
         [jax.ShapeDtypeStruct(table.shape[1:], table.dtype) for table in tables],
@@ -129,7 +140,7 @@ def _update_in_xla(
     ids = jnp.where(is_live & ~never, ids, NOWHERE)
     return Updated(
         [
-            table if new is None else write(how, table, ids, new.astype(table.dtype))
+            table if new is None else write(how, table, ids, new)
             for how, table, new in zip(writes, tables, results, strict=False)
         ],
         [x if x is None else keep_rows(is_live, x) for x in results[len(writes) :]],
@@ -137,4 +148,68 @@ def _update_in_xla(
     )
 
 
-UPDATE_ROWS = Move("update_rows", _update_in_xla, _update_in_xla)
+def _update_on_cpu(
+    sums: RowSums,
+    tables: list[jax.Array],
+    shared: list[jax.Array],
+    skip_all: jax.Array,
+    **options: Any,
+) -> Updated:
+    from jaxroute._cpu.rule import UntranslatableError
+
+    try:
+        return _update_in_one_kernel(sums, tables, shared, skip_all, **options)
+    except UntranslatableError:
+        return _update_in_xla(sums, tables, shared, skip_all, write=_write_by_kernel, **options)
+
+
+def _update_in_one_kernel(
+    sums: RowSums,
+    tables: list[jax.Array],
+    shared: list[jax.Array],
+    skip_all: jax.Array,
+    *,
+    result_types: Updated,
+    rule: Any,
+    writes: tuple[Write, ...],
+    skip_zeros: bool,
+) -> Updated:
+    from jaxroute._cpu import update_rows as kernels
+
+    if sums.runs is None:
+        each = jnp.arange(sums.ids.size + 1, dtype=jnp.int32)
+        sums = sums._replace(runs=Runs(each[:-1], bounds=each))
+    # The kernel gets only the results that are read, and the operands that those need.
+    types = [*result_types.tables, *result_types.per_slot]
+    is_read = [wanted is not None for wanted in types]
+    is_written = [*is_read[: len(writes)], *[False] * (len(tables) - len(writes))]
+    kept = [True, True, *is_written, *[False] * len(shared)]
+    jaxpr, constants = open_jaxpr(rule)
+    jaxpr, used_constants, (_, _, *used) = pe.dce_jaxpr_consts(
+        jaxpr, is_read, [True] * len(constants) + kept
+    )
+    numbers = list(itertools.compress(range(len(tables)), used))
+    written, per_slot, ids = kernels.update_rows(
+        sums,
+        [tables[k] for k in numbers],
+        list(itertools.compress(shared, used[len(tables) :])),
+        skip_all,
+        ClosedJaxpr(jaxpr, list(itertools.compress(constants, used_constants))),
+        [(numbers.index(k), how == "add") for k, how in enumerate(writes) if is_read[k]],
+        [wanted for wanted in result_types.per_slot if wanted is not None],
+        skip_zeros,
+    )
+    computed = iter([*written, *per_slot])
+    results: list[Any] = [next(computed) if flag else None for flag in is_read]
+    return Updated(results[: len(writes)], results[len(writes) :], ids)
+
+
+def _write_by_kernel(how: Write, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    if table.dtype not in KERNEL_FLOATS:
+        return write_distinct_rows(how, table, ids, rows)
+    options = {"skip_all": jnp.array(False), "skip_zeros": False}
+    sums = RowSums(ids, None, rows)
+    return update_rows(lambda _, row, *__: [row], sums, [table], [how], **options).tables[0]
+
+
+UPDATE_ROWS = Move("update_rows", _update_in_xla, _update_on_cpu)

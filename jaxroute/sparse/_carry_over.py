@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 
 from jaxroute._core.arrays import PyTree
 from jaxroute._core.sharding import axes_of, partitioned
-from jaxroute.sparse._state import DecayClock, LazyState
+from jaxroute.sparse._state import DecayClock, LazyState, Product, own_parts
 from jaxroute.sparse._tables import is_box
 
 Path = tuple[str, ...]
@@ -21,8 +21,8 @@ def carry_over(tx: optax.GradientTransformation, params: PyTree, state: PyTree) 
     """Returns `tx.init(params)`, with all that `state` knows copied in.
 
     It moves a run from dense to sparse training and back, opens a checkpoint of an earlier format,
-    and follows a table that gained rows at its end, whose new rows start fresh. The state of
-    another optimizer is refused.
+    and follows a table that gained rows at its end, whose new rows start fresh. A state with
+    other fields or shapes, as another optimizer's has, is refused.
 
     Args:
       tx: The optimizer to go on with: `lazy(inner)`, `inner` itself or `rowwise_adagrad(...)`.
@@ -57,8 +57,10 @@ def _refuse(path: Path, problem: str) -> NoReturn:
 
 def _carry(fresh: Any, old: Any, path: Path) -> Any:
     parts, _ = _children(old)
-    if "inner_state" in parts and len(parts) > 1 and parts.keys() <= set(LazyState._fields):
-        old = parts["inner_state"]
+    # NNX leaves out an `inner_state` that holds no arrays.
+    is_whole = "inner_state" in parts or _is_empty(own_parts(fresh).inner_state)
+    if is_whole and {"inner_state"} < parts.keys() | {"inner_state"} <= set(LazyState._fields):
+        old = parts.get("inner_state", {})
     else:
         parts = {}
     if isinstance(fresh, LazyState):
@@ -96,8 +98,9 @@ def _carry_clocks(fresh: Any, old: Any, path: Path) -> Any:
             for name, child in children.items()
         )
     # New rows owe nothing, so they start at the present.
-    now = [_carry(children[name], old_children[name], path) for name in ("mantissa", "exponent")]
-    return _carry(DecayClock(*now, *map(jnp.full_like, fresh[2:], now)), old, path)
+    now = _carry(fresh.now, old_children.get("now"), (*path, "now"))
+    stamps = Product(*map(jnp.full_like, fresh.at_last_touch, now))
+    return _carry(DecayClock(now, stamps), old, path)
 
 
 def _carry_array(fresh: Any, old: Any, path: Path) -> Any:

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from jaxroute._core.arrays import PyTree
+from jaxroute._core.compiled import call_compiled
 from jaxroute.sparse._optimizers.start import start
 from jaxroute.sparse._optimizers.update import update_touched_rows
 from jaxroute.sparse._row_grad import is_row_grad, remember_sum
@@ -39,11 +39,6 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
     """
     tx = optax.with_extra_args_support(transformation)
 
-    @partial(jax.jit, static_argnums=(0, 1))
-    def traced_update(structure: Any, options: Any, data: Any, *arguments: PyTree) -> Any:
-        extras = [option if x is None else x for option, x in zip(options, data, strict=True)]
-        return update_touched_rows(tx, *arguments, extra_args=structure.unflatten(extras))
-
     def init(params: PyTree) -> PyTree:
         check_leaves("sparse.lazy", params)
         return start(tx, params)
@@ -55,11 +50,8 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
                 "jaxroute.sparse.value_and_grad or jaxroute.nnx.sparse_value_and_grad, and put "
                 "lazy outermost. To accumulate micro-batches, use jaxroute.sparse.add."
             )
-        extras, structure = jax.tree.flatten(extra_args)
-        is_data = [isinstance(x, jax.Array | np.ndarray | np.floating | float) for x in extras]
-        options = tuple(None if flag else x for x, flag in zip(extras, is_data, strict=True))
-        data = [x if flag else None for x, flag in zip(extras, is_data, strict=True)]
-        updates, state, updated = traced_update(structure, options, data, updates, state, params)
+        on_rows = partial(update_touched_rows, tx, extra_args=extra_args)
+        updates, state, updated = call_compiled(on_rows, updates, state, params)
         if params is not None:
             leaves, tree = jax.tree.flatten(updates, is_leaf=is_row_grad)
             for k, table in enumerate(tree.flatten_up_to(params)):

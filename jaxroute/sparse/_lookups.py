@@ -11,8 +11,8 @@ from jaxroute._core.arrays import accumulator_dtype, per_row
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.rows import take_rows
 from jaxroute._core.sharding import replicate, vary_together
-from jaxroute._primitives.group import group
-from jaxroute._primitives.runs import Runs
+from jaxroute._primitives.group import transpose_runs
+from jaxroute._primitives.runs import Members
 from jaxroute._primitives.update_rows import RowSums
 
 
@@ -87,19 +87,13 @@ def concatenate(parts: Sequence[Lookups], like: Any) -> Lookups:
 def from_all_devices(lookups: Lookups, axis_name: Any) -> Lookups:
     """The sum of every device's lookups."""
     # Only a mesh's axes, and not those of vmap, have types that say that all devices agree.
-    on_mesh = set(jax.tree.leaves(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-    return lax.all_gather(lookups, axis_name, to="invarying" if on_mesh else "varying").unstacked()
+    if not set(jax.tree.leaves(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        return lax.all_gather(lookups, axis_name).unstacked()
+    lookups, _ = vary_together((lookups, lax.axis_index(axis_name)))
+    return lax.all_gather(lookups, axis_name, to="invarying").unstacked()
 
 
 def sums_by_id(tables: Sequence[Lookups], sizes: Sequence[int]) -> list[RowSums]:
     """For each table's lookups, its distinct ids in ascending order, and what each adds up."""
-    # Without weights to reorder too, the sort can move the sources themselves.
-    labels = [(t if t.weights is None else t._replace(source=None)).sources for t in tables]
-    sums = []
-    for table, groups in zip(tables, group([t.ids for t in tables], labels, sizes), strict=True):
-        runs = Runs(groups.labels, bounds=groups.bounds)
-        if table.weights is not None:
-            index, weights = (take_rows(x, groups.labels) for x in (table.sources, table.weights))
-            runs = Runs(index, weights, groups.bounds)
-        sums.append(RowSums(groups.ids, runs, table.values))
-    return sums
+    transposed = transpose_runs([Members(t.ids, t.source, t.weights) for t in tables], sizes)
+    return [RowSums(*pair, table.values) for pair, table in zip(transposed, tables, strict=True)]

@@ -12,37 +12,38 @@ from jaxroute._core.arrays import PyTree, accumulator_dtype
 _VANISHED = -200
 
 
-class DecayClock(NamedTuple):
-    """The product of a parameter's decay factors so far, and what it was at each row's last touch.
-
-    A product is `mantissa * 2**exponent`, which neither underflows nor loses digits in a long run.
-    """
+class Product(NamedTuple):
+    """`mantissa * 2**exponent`, which neither underflows nor loses digits in a long run."""
 
     mantissa: jax.Array
     exponent: jax.Array
-    row_mantissa: jax.Array
-    row_exponent: jax.Array
+
+    def times_one_plus(self, slope: jax.Array) -> "Product":
+        """Rounded as a weight is in dense training."""
+        product = self.mantissa + self.mantissa * slope
+        mantissa, shift = jnp.frexp(product)
+        return Product(
+            jnp.where(product == 0, 1, mantissa),
+            self.exponent + jnp.where(product == 0, _VANISHED, shift),
+        )
+
+    def over(self, other: "Product") -> jax.Array:
+        """The ratio of the two, as a float."""
+        shift = (self.exponent - other.exponent).astype(self.mantissa.dtype)
+        return self.mantissa / other.mantissa * jnp.exp2(shift)
+
+
+class DecayClock(NamedTuple):
+    """The product of a parameter's decay factors so far, and at each row's last touch."""
+
+    now: Product
+    at_last_touch: Product
 
     @classmethod
     def start(cls, parameter: Any) -> "DecayClock":
         """A clock on which no row owes any decay."""
-        real = real_accumulator_dtype(parameter)
-        now = jnp.ones((), real), jnp.zeros((), jnp.int32)
-        return cls(*now, *(one_for_each_row(parameter, x, x.dtype) for x in now))
-
-    def advanced(self, slope: jax.Array) -> "DecayClock":
-        """One step later, in which weights became `1 + slope` times what they were."""
-        product = self.mantissa + self.mantissa * slope.astype(self.mantissa.dtype)
-        mantissa, shift = jnp.frexp(product)
-        return self._replace(
-            mantissa=jnp.where(product == 0, 1, mantissa),
-            exponent=self.exponent + jnp.where(product == 0, _VANISHED, shift),
-        )
-
-    def owed(self) -> jax.Array:
-        """The factor that each row has missed."""
-        shift = (self.exponent - self.row_exponent).astype(self.mantissa.dtype)
-        return self.mantissa / self.row_mantissa * jnp.exp2(shift)
+        now = Product(jnp.ones((), real_accumulator_dtype(parameter)), jnp.zeros((), jnp.int32))
+        return cls(now, Product(*(one_for_each_row(parameter, x, x.dtype) for x in now)))
 
 
 class LazyState(NamedTuple):

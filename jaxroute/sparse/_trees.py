@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroute._core.arrays import PyTree, accumulator_dtype
+from jaxroute._core.arrays import PyTree, accumulator_dtype, keep_rows
 from jaxroute._core.ids import bad_value_where
 from jaxroute.sparse._lookups import from_all_devices
 from jaxroute.sparse._row_grad import (
@@ -42,6 +42,17 @@ def with_common_failure(grads: PyTree) -> PyTree:
     )
 
 
+def _zero_if_failed(grads: PyTree) -> PyTree:
+    if not row_grads_in(grads):
+        return grads
+    is_good = ~loss_was_nan(grads)
+    return jax.tree.map(
+        lambda x: x if is_row_grad(x) else keep_rows(is_good, jnp.asarray(x)),
+        grads,
+        is_leaf=is_row_grad,
+    )
+
+
 def add(grads: PyTree, more_grads: PyTree) -> PyTree:
     """Adds two trees of gradients, which may hold RowGrads.
 
@@ -54,7 +65,7 @@ def add(grads: PyTree, more_grads: PyTree) -> PyTree:
       >>> total["embedding"].todense().tolist()
       [2.0, 0.0, 1.0]
     """
-    return jax.tree.map(operator.add, grads, more_grads, is_leaf=is_row_grad)
+    return _zero_if_failed(jax.tree.map(operator.add, grads, more_grads, is_leaf=is_row_grad))
 
 
 def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
@@ -77,7 +88,7 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
         lookups = from_all_devices(touched_lookups(leaf), axis_name)
         return row_grad(lookups, leaf, "touched", failed, leaf._seed)
 
-    return jax.tree.map(total, grads, is_leaf=is_row_grad)
+    return _zero_if_failed(jax.tree.map(total, grads, is_leaf=is_row_grad))
 
 
 def pmean(grads: PyTree, axis_name: Hashable) -> PyTree:

@@ -62,10 +62,8 @@ def _spread_runs(eqn: Equation, *leaves: jax.Array) -> Sum:
         eqn.params["call"].operands.unflatten(leaves),
         eqn.outvars[0].aval.shape,
     )
-    source = None if runs.each_alone else runs.run_of_member()
-    values, ids = per_run.reshape(-1, *shape[1:]), runs.index_within_bounds().ravel()
-    weights = None if runs.weights is None else runs.weights.ravel()
-    return (make_term(ids[:, None], values, shape, source, weights),)
+    ids, source, weights = runs.members()
+    return (make_term(ids[:, None], per_run.reshape(-1, *shape[1:]), shape, source, weights),)
 
 
 def _scatter_add(eqn: Equation, terms: Sum, indices: jax.Array, updates: jax.Array) -> Sum:

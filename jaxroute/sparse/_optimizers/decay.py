@@ -1,11 +1,16 @@
 """Finds an optimizer's weight decay, so that idle rows can catch up on it.
 
-Decay is a term `factor * weights` that goes straight into the update: through sums, casts, clips
-and factors that don't come from the gradients, weights or moments, but through no state. Dense
-training multiplies an idle row by `1 + slope` in each step, where `slope` is that term's factor.
+Decay is a term `factor * weights` that goes straight into the update: through sums, casts and
+factors that all rows share, but through no state. Dense training multiplies an idle row by
+`1 + slope` in each step, where `slope` is that term's factor in the end.
+
+A limit on the update or on the new weights, such as a clip, counts as letting decay through. It
+still acts on the step in which a row catches up. Any other dependence on the weights is unproved,
+and leaves a parameter with no catching up at all.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,97 +19,172 @@ from jax import lax
 from jaxroute.sparse._optimizers.graph import (
     Step,
     Value,
+    array_ancestors,
     array_descendants,
     known_zeros,
     reachable,
 )
-from jaxroute.sparse._optimizers.row_program import RowProgram, Slice
-from jaxroute.sparse._optimizers.row_steps import COPIES, row_shape
+from jaxroute.sparse._optimizers.row_steps import COPIES
 from jaxroute.sparse._optimizers.update_trace import UpdateTrace
 
-_LINEAR = {
-    *COPIES,
-    *["add", "add_any", "sub", "neg", "convert_element_type", "reduce_precision", "select_n"],
-    *["reshape", "squeeze", "transpose", "broadcast_in_dim", "real", "imag", "complex"],
-}
+_RECASTS = {*COPIES, "convert_element_type", "reduce_precision", "real", "imag", "complex"}
+_RECASTS |= {"reshape", "squeeze", "transpose", "broadcast_in_dim"}
+_SIGNS = {"add": (1, 1), "add_any": (1, 1), "sub": (1, -1), "neg": (-1,)}
 _CLIPS = {"max", "min", "clamp"}
-# Small enough to pass any clip, and positive so as to pass `keep_params_nonnegative`.
-_PROBE_WEIGHT = 2.0**-12
+
+
+class Term(NamedTuple):
+    """Says that on an idle row, a value is a multiple of one parameter's weights."""
+
+    parameter: int
+    bare: int
+    """How many times the weights are in it with no factor: 1 in new weights, 0 in an update."""
+    is_scaled: bool
+    copy_of: Value | None = None
+    """The operand that has the same slope, if the step only passes it on."""
+    is_uneven: bool = False
+    """Whether a factor differs from place to place, as a mask does."""
 
 
 class Decay(NamedTuple):
-    """The decay of one parameter."""
+    """The decay of one parameter: the terms from its weights to its update, which is the last."""
 
-    path: set[Value]
-    """The values on the way from the weights to the update."""
+    terms: dict[Value, Term]
     is_uneven: bool
-    """Whether it depends on a constant that differs from place to place, such as a mask."""
+
+    def slope(self, compute: Callable[[Value], Any], dtype: Any) -> jax.Array:
+        """This step's slope. `compute` gives the value of a scalar."""
+        slopes: dict[Value, Any] = {}
+        for value, term in self.terms.items():
+            step = value.step
+            if step is None or term.copy_of:
+                slopes[value] = slopes[term.copy_of] if term.copy_of else jnp.ones((), dtype)
+                continue
+            own = [slopes.get(x, jnp.zeros((), dtype)) for x in step.operands]
+            if step.name in _SIGNS:
+                slopes[value] = sum(s * x for s, x in zip(_SIGNS[step.name], own, strict=True))
+            elif step.name == "select_n":
+                which = compute(_scalar_in(step.operands[0]) or value)
+                slopes[value] = lax.select_n(jnp.asarray(which).astype(jnp.int32), *own[1:])
+            else:
+                scaled, factor = _sorted_factors(step, self.terms)
+                number = jnp.real(compute(_scalar_in(factor) or value)).astype(dtype)
+                slopes[value] = slopes[scaled] * (number if step.name == "mul" else 1 / number)
+        return slopes[next(reversed(slopes))]
+
+
+def _scalar_in(value: Value) -> Value | None:
+    """The scalar that fills `value`, if one does."""
+    while value.shape and value.step and value.step.name in _RECASTS - {"imag", "complex"}:
+        value = value.operands[0]
+    return None if value.shape else value
+
+
+def _sorted_factors(step: Step, terms: dict[Value, Term]) -> list[Value]:
+    return step.operands if step.name == "div" or step.operands[0] in terms else step.operands[::-1]
+
+
+class _Finder:
+    """Follows the weights through a trace."""
+
+    def __init__(self, trace: UpdateTrace) -> None:
+        steps, pairs = trace.steps, zip(trace.state, trace.new_state, strict=True)
+        moving = [
+            x for x in (*trace.grads, *(old for old, new in pairs if old is not new)) if x.shape
+        ]
+        self.terms = {x: Term(k, 1, False) for k, x in enumerate(trace.params) if x.shape}
+        self._from_gradients = array_descendants(steps, moving)
+        self._data = self._from_gradients | array_descendants(steps, self.terms)
+        self._noise = array_descendants(
+            steps, (s.results[0] for s in steps if s.name == "random_bits")
+        )
+        self._zeros, self._stored = known_zeros(steps), trace.feeding_state()
+        # What depends on the weights in some other way, and what has a constant added to it.
+        self._unproved: set[Value] = set()
+        self._shifted: set[Value] = set()
+        for step in steps:
+            self._visit(step)
+
+    def _is_shifted(self, x: Value) -> bool:
+        is_constant = x not in self._data and x not in self._zeros and x not in self._noise
+        return is_constant or x in self._shifted
+
+    def _visit(self, step: Step) -> None:
+        arrays, operands = [x for x in step.results if x.shape], step.operands
+        is_sum, shifted = (
+            step.name in _SIGNS or step.name in _RECASTS,
+            list(map(self._is_shifted, operands)),
+        )
+        if (is_sum and any(shifted)) or (step.name in ("mul", "div") and all(shifted)):
+            self._shifted.update(arrays)
+        owners = {self.terms[x].parameter for x in operands if x in self.terms}
+        if step.name == "mul" and not self._zeros.isdisjoint(operands):
+            return
+        term = self._term_of(step) if len(owners) == len(arrays) == 1 else None
+        if term and not (term.is_scaled and arrays[0] in self._stored):
+            self.terms[arrays[0]] = term
+        elif owners or not self._unproved.isdisjoint(operands):
+            # What the state takes in acts only on touched rows, like the state itself.
+            self._unproved.update(x for x in arrays if x not in self._stored)
+
+    def _term_of(self, step: Step) -> Term | None:
+        own = {x: self.terms[x] for x in step.operands if x in self.terms}
+        first, term = next(iter(own.items()))
+        merged = Term(
+            term.parameter,
+            bare=0,
+            is_scaled=any(each.is_scaled for each in own.values()),
+            is_uneven=any(each.is_uneven for each in own.values()),
+        )
+        if step.name in _RECASTS:
+            return term._replace(copy_of=first)
+        if step.name in ("mul", "div"):
+            return self._product(step, merged)
+        others = [x for x in step.operands[step.name == "select_n" :] if x not in own]
+        if not self._unproved.isdisjoint(others):
+            return None
+        if step.name in _CLIPS:
+            is_limit = len(own) == 1 and first in self._from_gradients
+            return term._replace(copy_of=first) if is_limit else None
+        if any(map(self._is_shifted, others)):
+            return None
+        if step.name in _SIGNS:
+            pairs = zip(_SIGNS[step.name], step.operands, strict=True)
+            return merged._replace(bare=sum(sign * own[x].bare for sign, x in pairs if x in own))
+        if step.name != "select_n":
+            return None
+        if step.operands[0] not in self._data:
+            return merged._replace(is_uneven=merged.is_uneven or not _scalar_in(step.operands[0]))
+        # A choice between the update and one that sets the weights to zero is a limit too.
+        kept = [
+            x for x in step.operands[1:] if x not in own or own[x].bare != -1 or own[x].is_scaled
+        ]
+        return own[kept[0]]._replace(copy_of=kept[0]) if len(kept) == 1 and kept[0] in own else None
+
+    def _product(self, step: Step, merged: Term) -> Term | None:
+        scaled, factor = _sorted_factors(step, self.terms)
+        if factor not in self._data:
+            return merged._replace(
+                is_scaled=True, is_uneven=merged.is_uneven or not _scalar_in(factor)
+            )
+        # New weights times a clipped factor of their own, as under a maximum norm.
+        if scaled in self.terms and self.terms[scaled].bare == 1 and scaled in self._from_gradients:
+            steps = (x.step for x in array_ancestors([factor]) - array_ancestors([scaled]))
+            if any(step and step.name in (*_CLIPS, "select_n") for step in steps):
+                return self.terms[scaled]._replace(copy_of=scaled)
+        return None
 
 
 def find_decay(trace: UpdateTrace) -> dict[int, Decay]:
     """The decay of each parameter that has any, by its position among the leaves."""
-    changing = [
-        old for old, new in zip(trace.state, trace.new_state, strict=True) if old is not new
-    ]
-    data = {x for x in (*trace.grads, *trace.params, *changing) if x.shape}
-    placed = {x for step in trace.steps for x in step.operands if x.shape and not x.step} - data
-    placed |= {step.results[0] for step in trace.steps if step.name == "iota"}
-    data, placed = (array_descendants(trace.steps, start) for start in (data, placed))
-    zeros, stored = known_zeros(trace.steps), trace.feeding_state()
+    terms, found = _Finder(trace).terms, {}
 
-    owner = {x: k for k, x in enumerate(trace.params) if x.shape}
-    scaled: set[Value] = set()
-    uneven: set[Value] = set()
-    for step in trace.steps:
-        carried = [x for x in step.operands if x in owner]
-        if len({owner[x] for x in carried}) != 1:
-            continue
-        result, is_scaled = (
-            step.results[0] if step.results else None,
-            not scaled.isdisjoint(carried),
-        )
-        if step.name in ("mul", "div"):
-            factor = step.operands[step.name == "div" or step.operands[0] in owner]
-            if factor in data or factor in zeros:
-                continue
-            is_scaled = True
-        elif step.name not in _LINEAR and not (is_scaled and step.name in _CLIPS):
-            continue
-        if result is None or (is_scaled and result in stored):
-            continue
-        owner[result] = owner[carried[0]]
-        if is_scaled:
-            scaled.add(result)
-        if not uneven.isdisjoint(carried) or not placed.isdisjoint(_modifiers(step)):
-            uneven.add(result)
-    return {
-        k: Decay(set(reachable([u], lambda x: filter(owner.__contains__, x.operands))), u in uneven)
-        for k, u in enumerate(trace.updates)
-        if u in scaled and owner[u] == k
-    }
+    def sources(value: Value) -> list[Value]:
+        copied = terms[value].copy_of
+        return [copied] if copied else [x for x in value.operands if x in terms]
 
-
-def _modifiers(step: Step) -> list[Value]:
-    """The operands that decide how much of a term gets through."""
-    if step.name == "select_n":
-        return step.operands[:1]
-    return step.operands if step.name in ("mul", "div", *_CLIPS) else []
-
-
-def probe_slope(
-    decay: Decay, program: RowProgram, weights: Value, shared: list[jax.Array]
-) -> jax.Array:
-    """This step's slope, read from a row with no gradient. `program` gives the update first."""
-    rows = {
-        part: jnp.zeros(row_shape(part.value.shape, part.axis or 0), part.value.aval.dtype)
-        for part in program.reads
-    }
-
-    def on_path_only(value: Value, row: jax.Array) -> jax.Array:
-        return row if value in decay.path else lax.stop_gradient(row)
-
-    def update(row: jax.Array) -> jax.Array:
-        return program.run(jnp.int32(0), rows | {Slice(weights): row}, shared, on_path_only)[0]
-
-    ones = jnp.ones_like(rows[Slice(weights)])
-    return jax.jvp(update, (ones * _PROBE_WEIGHT,), (ones,))[1].real.max(initial=-jnp.inf)
+    for k, update in enumerate(trace.updates):
+        if (term := terms.get(update)) and term.is_scaled and term.parameter == k:
+            path = sorted(reachable([update], sources), key=lambda value: value.number)
+            found[k] = Decay({value: terms[value] for value in path}, term.is_uneven)
+    return found

@@ -60,6 +60,8 @@ class Step:
     eqn: Equation
     operands: list[Value]
     results: list[Value]
+    branches: tuple[tuple[Value, int], ...]
+    """For each opened cond that it came from, the index and the number of its branch."""
 
     @property
     def name(self) -> str:
@@ -75,14 +77,17 @@ class Graph(NamedTuple):
     outputs: PyTree
 
 
-def trace(fn: Callable[..., PyTree], args: PyTree, is_of_interest: Callable[[Any], bool]) -> Graph:
+def trace(
+    fn: Callable[..., PyTree], args: PyTree, opens_conds_on: Callable[[Any], bool] = lambda _: False
+) -> Graph:
     """Traces `fn(*args)`, where a leaf of `args` may be just a type.
 
-    Calls are inlined. So is a cond over any shape of interest: all its branches run, and a select
-    picks the results.
+    Calls are inlined. So is a cond over any shape that `opens_conds_on` accepts: all its branches
+    run, and a select picks the results.
     """
     jaxpr, result_types = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
     steps: list[Step] = []
+    within: list[tuple[Value, int]] = []
 
     def inline(jaxpr: Any, operands: Sequence[Value]) -> list[Value]:
         return walk(jaxpr, operands, record, lambda x, aval: Value(aval, None, x, is_constant=True))
@@ -91,10 +96,14 @@ def trace(fn: Callable[..., PyTree], args: PyTree, is_of_interest: Callable[[Any
         if body := called_jaxpr(eqn, drop_rules=True):
             return inline(body, operands)
         shapes = (getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars))
-        if eqn.primitive.name == "cond" and any(map(is_of_interest, shapes)):
-            branches = [inline(branch, operands[1:]) for branch in eqn.params["branches"]]
+        if eqn.primitive.name == "cond" and any(map(opens_conds_on, shapes)):
+            branches = []
+            for k, branch in enumerate(eqn.params["branches"]):
+                within.append((operands[0], k))
+                branches.append(inline(branch, operands[1:]))
+                within.pop()
             return [select(operands[0], *cases) for cases in zip(*branches, strict=True)]
-        step = Step(len(steps), eqn, operands, [])
+        step = Step(len(steps), eqn, operands, [], tuple(within))
         step.results.extend(Value(var.aval, step) for var in eqn.outvars)
         steps.append(step)
         return step.results

@@ -1,6 +1,6 @@
 """The part of a graph that computes one row of some values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,14 +50,13 @@ class RowProgram:
         id_: jax.Array,
         rows: Mapping[Slice, jax.Array],
         shared: Sequence[jax.Array],
-        adjust: Callable[[Value, jax.Array], jax.Array] = lambda _, row: row,
     ) -> list[jax.Array]:
-        """Returns the outputs for row `id_`. `adjust` sees, and may replace, each step's result."""
+        """Returns the outputs for row `id_`."""
         known: dict[Slice, Any] = {Slice(value, None): value.given for value in self._literals}
         known |= {Slice(value, None): x for value, x in zip(self.shared, shared, strict=True)}
         known |= rows
         for part in self._computed:
             operands = [known[operand] for operand in _operands(part) or ()]
             assert part.value.step is not None and part.axis is not None
-            known[part] = adjust(part.value, on_one_row(part.value.step, part.axis, id_, operands))
+            known[part] = on_one_row(part.value.step, part.axis, id_, operands)
         return [known[part] for part in self._outputs]

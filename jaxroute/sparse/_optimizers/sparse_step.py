@@ -1,6 +1,7 @@
 """Runs an optimizer's graph, with a rule for one row in place of each table."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,10 @@ from jaxroute._core.arrays import accumulator_dtype, per_row
 from jaxroute._core.derivatives import widened
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import bind
-from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._core.sharding import vary_together
 from jaxroute._primitives.update_rows import RowSums, Updated, Write
 from jaxroute.sparse._lookups import Lookups
-from jaxroute.sparse._optimizers.decay import Decay, probe_slope
+from jaxroute.sparse._optimizers.decay import Decay
 from jaxroute.sparse._optimizers.graph import Step, Value, reachable
 from jaxroute.sparse._optimizers.row_program import RowProgram, Slice
 from jaxroute.sparse._optimizers.row_steps import REDUCTIONS, without
@@ -22,7 +23,7 @@ from jaxroute.sparse._optimizers.row_wise import NEUTRAL
 from jaxroute.sparse._optimizers.split import Split
 from jaxroute.sparse._optimizers.update_trace import UpdateTrace
 from jaxroute.sparse._row_grad import RowGrad, row_grad, update_touched, updated_row, write_for
-from jaxroute.sparse._state import DecayClock
+from jaxroute.sparse._state import DecayClock, Product
 
 
 class Table(NamedTuple):
@@ -64,7 +65,12 @@ class SparseStep:
     def run_effects(self) -> None:
         """Runs the steps that print or call back, although nothing uses their results."""
         for step in self._trace.steps:
-            if step.eqn.effects and not any(map(self._split.rows.get, step.results)):
+            if step.eqn.effects and step.branches and not step.results:
+                is_taken = jnp.stack([self.compute(index) == k for index, k in step.branches]).all()
+                lax.cond(
+                    is_taken, partial(bind, step.eqn, list(map(self.compute, step.operands))), list
+                )
+            elif step.eqn.effects and not any(map(self._split.rows.get, step.results)):
                 self._run(step)
 
     def compute(self, value: Value) -> Any:
@@ -97,9 +103,10 @@ class SparseStep:
         within_row = without(axis, step.eqn.params["axes"])
         program = RowProgram([Slice(operand, axis)])
         done = self._for_each_row(k, program, lambda row, _: [reduce(row.results[0], within_row)])
-        (partial,) = done.per_slot
-        neutral = jnp.asarray(NEUTRAL[step.name], partial.dtype)
-        return reduce(jnp.where(per_row(done.ids != NOWHERE, partial), partial, neutral), [0])
+        (per_row_result,) = done.per_slot
+        neutral = jnp.asarray(NEUTRAL[step.name], per_row_result.dtype)
+        is_touched = per_row(done.ids != NOWHERE, per_row_result)
+        return reduce(jnp.where(is_touched, per_row_result, neutral), [0])
 
     def update_table(self, k: int, decay: Decay | None) -> TableResult:
         """Runs the optimizer on table k's touched rows."""
@@ -109,12 +116,11 @@ class SparseStep:
             [Slice(trace.updates[k]), *(Slice(trace.new_state[p]) for p in positions)]
         )
         written: list[tuple[Any, Write]] = [(trace.state[p].given, "set") for p in positions]
-        if clock and decay:
-            alone = RowProgram([Slice(trace.updates[k])])
-            shared = replicate(list(map(self.compute, alone.shared)))
-            clock = clock.advanced(probe_slope(decay, alone, trace.params[k], shared))
+        now = clock and clock.now
+        if now and decay:
+            now = now.times_one_plus(decay.slope(self.compute, now.mantissa.dtype))
         if clock:
-            written += [(clock.row_mantissa, "set"), (clock.row_exponent, "set")]
+            written += [(stamp, "set") for stamp in clock.at_last_touch]
         if weights is not None:
             written.append((weights, write_for(weights)))
 
@@ -124,15 +130,15 @@ class SparseStep:
             if row.catch_up is not None:
                 update += row.catch_up.astype(update.dtype)
             new = [] if row.weights is None else [updated_row(row.id, row.weights, update, seed)]
-            return [*state, *now, *new, update]
+            return [*state, *(now or ()), *new, update]
 
-        done = self._for_each_row(k, program, finish, written, (clock[:2] if clock else (), seed))
+        done = self._for_each_row(k, program, finish, written, (now, seed))
         state, rest = done.tables[: len(positions)], done.tables[len(positions) :]
         lookups = vary_together(Lookups(done.ids, done.per_slot[0]))
         return TableResult(
             row_grad(lookups, grad, "distinct", jnp.array(False), seed),
             None if weights is None else rest[-1],
-            clock and clock._replace(row_mantissa=rest[0], row_exponent=rest[1]),
+            now and DecayClock(now, Product(*rest[:2])),
             state,
         )
 
@@ -148,13 +154,13 @@ class SparseStep:
         trace, (grad, sums, weights, clock, _) = self._trace, self._tables[k]
         own = [Slice(trace.grads[k]), *([] if weights is None else [Slice(trace.params[k])])]
         reads = {part: self._rows_first(part) for part in program.reads if part not in own}
-        stamps = clock[2:] if clock else ()
+        stamps = clock.at_last_touch if clock else ()
         # An array that is both read and written must be one operand, or XLA would copy it.
         arrays = [array for array, _ in written]
         for array in (*reads.values(), *stamps, *([] if weights is None else [weights])):
             if not any(array is other for other in arrays):
                 arrays.append(array)
-        shared = list(map(self.compute, program.shared)), clock[:2] if clock else (), extras
+        shared = list(map(self.compute, program.shared)), clock and clock.now, extras
         shared, structure = jax.tree.flatten(shared)
 
         def rule(id_: jax.Array, total: jax.Array, rows: list[Any], shared: list[Any]) -> list[Any]:
@@ -166,8 +172,8 @@ class SparseStep:
             if weights is not None:
                 stored = row_of[id(weights)]
                 inputs[own[1]] = wide = widened(stored)
-                if clock:
-                    owed = DecayClock(*now, *(row_of[id(stamp)] for stamp in stamps)).owed()
+                if now:
+                    owed = now.over(Product(*(row_of[id(stamp)] for stamp in stamps)))
                     inputs[own[1]] = wide * owed.astype(wide.dtype)
                     catch_up = inputs[own[1]] - wide
             return finish(Row(id_, program.run(id_, inputs, shared), stored, catch_up), extras)

@@ -27,10 +27,13 @@ def start(tx: optax.GradientTransformationExtraArgs, params: PyTree) -> PyTree:
     """The state of `lazy(tx)`. Any parameter may turn out to be a table."""
     leaves = list(map(jax.typeof, jax.tree.leaves(params)))
     has_narrow = any(map(needs_widening, leaves))
-    state = _init_in_float32(tx, params) if has_narrow else tx.init(params)
     decayed = _decayed_leaves(tx, params) if leaves else set()
     if not has_narrow and not decayed:
-        return state
+        return tx.init(params)
+    params = jax.tree.map(
+        lambda x: jnp.zeros_like(x) if type(x) is jax.ShapeDtypeStruct else x, params
+    )
+    state = _init_in_float32(tx, params) if has_narrow else tx.init(params)
     clocks = [
         DecayClock.start(leaf) if k in decayed else None
         for k, leaf in enumerate(jax.tree.leaves(params))
@@ -59,18 +62,18 @@ def _init_in_float32(tx: optax.GradientTransformationExtraArgs, params: PyTree) 
 
 
 def _decayed_leaves(tx: optax.GradientTransformationExtraArgs, params: PyTree) -> set[int]:
-    types = jax.eval_shape(_widen, params)
-    arguments = types, jax.eval_shape(tx.init, types), types
+    traced = trace(lambda params: (wide := _widen(params), tx.init(wide), wide), (params,))
+    arguments = jax.tree.map(lambda value: value.aval, traced.outputs)
     extra_args: dict[str, float] = {}
     while True:
         try:
-            return set(find_decay(trace_update(tx, arguments, extra_args, bool)))
+            return set(find_decay(trace_update(tx, arguments, extra_args, lambda _: True)))
         except Exception as error:
             # Extra arguments only come with the update. Most are one number, as a loss is.
-            names = re.findall(r"'(\w+)'", str(error).partition("keyword-only argument")[2])
+            names = re.findall(r"'(\w+)'", str(error).partition(" required ")[2])
             if extra_args.keys() >= set(names):
                 # If this optimizer is at fault, its update will say so.
-                return {k for k, leaf in enumerate(jax.tree.leaves(types)) if leaf.shape}
+                return {k for k, leaf in enumerate(jax.tree.leaves(arguments[0])) if leaf.shape}
             extra_args |= dict.fromkeys(names, 1.0)
 
 
@@ -88,7 +91,7 @@ def check_state(
                 "later step, which touches other rows. To accumulate micro-batches, sum their "
                 "gradients with jaxroute.sparse.add and update once."
             )
-    graph = trace(tx.init, (params,), bool)
+    graph = trace(tx.init, (params,))
     fresh, stored = jax.tree.leaves(graph.outputs), jax.tree.leaves_with_path(state)
     if len(fresh) != len(stored):
         raise ValueError(

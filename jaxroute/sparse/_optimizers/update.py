@@ -29,6 +29,7 @@ def update_touched_rows(
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, PyTree, dict[int, jax.Array]]:
     """Returns the updates, the new state, and by position each table with its update added."""
+    state, params = jax.tree.map(jnp.asarray, (state, params))
     failed, own = loss_was_nan(grads), own_parts(state)
     named, structure = jax.tree.flatten_with_path(with_common_failure(grads), is_leaf=is_row_grad)
     leaves = [leaf for _, leaf in named]
@@ -50,13 +51,13 @@ def update_touched_rows(
         lambda shape: not sizes.isdisjoint(shape),
     )
     split, decay = split_update(trace, list(names), starts_as_weights), find_decay(trace)
-    clocks = [None] * len(leaves) if own.decay is None else _clock_leaves(own.decay)
+    clocks = {name_of(path): x for path, x in jax.tree.leaves_with_path(own.decay, _is_clock)}
     tables = {}
     for (k, name), sums in zip(names.items(), row_sums([leaves[k] for k in names]), strict=True):
-        _check_own_state(name, leaves[k], decay.get(k), clocks[k], own)
+        _check_own_state(name, leaves[k], decay.get(k), clocks.get(name), own)
         is_rounded = needs_widening(leaves[k]) and own.rounding_step is not None
         seed = combine_seeds(own.rounding_step, k) if is_rounded else None
-        tables[k] = Table(leaves[k], sums, weights[k], clocks[k], seed)
+        tables[k] = Table(leaves[k], sums, weights[k], clocks.get(name), seed)
 
     step = SparseStep(trace, split, tables)
     step.run_effects()
@@ -77,23 +78,20 @@ def update_touched_rows(
     new_state = _count_failure(failed, inner_state)
     if isinstance(state, LazyState):
         for k, result in results.items():
-            if (old := clocks[k]) and (new := result.clock):
-                clocks[k] = DecayClock(*map(partial(_old_if, failed), old[:2], new[:2]), *new[2:])
+            if result.clock:
+                now = jax.tree.map(partial(_old_if, failed), clocks[names[k]].now, result.clock.now)
+                clocks[names[k]] = result.clock._replace(now=now)
         new_state = LazyState(
             new_state,
             jax.tree.map(lambda count: jnp.where(failed, count, count + 1), own.rounding_step),
-            own.decay and jax.tree.structure(own.decay, is_leaf=_is_clock).unflatten(clocks),
+            jax.tree.structure(own.decay, _is_clock).unflatten(clocks.values()),
         )
     updated = {k: result.weights for k, result in results.items() if result.weights is not None}
     return structure.unflatten(updates), new_state, updated
 
 
 def _is_clock(node: Any) -> bool:
-    return node is None or isinstance(node, DecayClock)
-
-
-def _clock_leaves(decay: PyTree) -> list[Any]:
-    return jax.tree.leaves(decay, is_leaf=_is_clock)
+    return isinstance(node, DecayClock)
 
 
 def _dense_type(grad: RowGrad, peers: list[Any]) -> Any:
@@ -112,18 +110,19 @@ def _check_own_state(
     if decay and decay.is_uneven:
         raise ValueError(
             f"sparse.lazy: the weight decay of {name} varies by position, as under a mask, "
-            "so idle rows can't catch up on it. To freeze rows, stop their gradient in the loss, "
-            "which leaves them untouched: rows = jnp.where(frozen[ids][..., None], "
-            "jax.lax.stop_gradient(rows), rows)."
+            "so idle rows can't catch up on it. Apply such a factor before the decay. To freeze "
+            "rows, stop their gradient in the loss, which leaves them untouched: "
+            "rows = jnp.where(frozen[ids][..., None], jax.lax.stop_gradient(rows), rows)."
         )
     if (decay and not clock) or (needs_widening(grad) and own.rounding_step is None):
         why = "decays" if decay and not clock else f"is {grad.dtype}"
         raise ValueError(
             f"sparse.lazy: {name} {why}, for which this state has no room. It comes from dense "
-            f"training or from an earlier jaxroute. {CARRY_OVER}"
+            f"training or from an earlier jaxroute. {CARRY_OVER} (Decay that only an extra "
+            "argument turns on can't be foreseen; set it through optax.inject_hyperparams.)"
         )
     if clock:
-        check_shape(f"the decay of {name}", clock.row_mantissa.shape, grad.shape[:1])
+        check_shape(f"the decay of {name}", clock.at_last_touch.mantissa.shape, grad.shape[:1])
 
 
 def _old_if(failed: jax.Array, old: jax.Array, new: Any) -> jax.Array:

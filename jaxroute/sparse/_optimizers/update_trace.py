@@ -38,10 +38,10 @@ def trace_update(
     tx: optax.GradientTransformationExtraArgs,
     arguments: tuple[PyTree, PyTree, PyTree],
     extra_args: dict[str, Any],
-    is_of_interest: Callable[[Any], bool],
+    opens_conds_on: Callable[[Any], bool],
 ) -> UpdateTrace:
     """Traces `tx.update(*arguments)`; see `trace`."""
-    graph = trace(lambda *args: tx.update(*args, **extra_args), arguments, is_of_interest)
+    graph = trace(lambda *args: tx.update(*args, **extra_args), arguments, opens_conds_on)
     (grads, state, params), (updates, new_state) = (
         map(jax.tree.leaves, trees) for trees in (graph.inputs, graph.outputs)
     )
