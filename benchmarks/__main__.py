@@ -20,21 +20,12 @@ def main() -> None:
         "suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all but sweep"
     )
     parser.add_argument("-k", default="", metavar="REGEX", help="run only work named like this")
-    parser.add_argument(
-        "--stock-allocator", action="store_true", help="let malloc return memory between calls"
-    )
     parser.add_argument("--chart", metavar="FILE", help="draw the headline rows; needs matplotlib")
     arguments = parser.parse_args()
     if arguments.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs matplotlib")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}")
-    # By default glibc returns freed memory at moments that depend on the whole history of the
-    # process, and the page faults swing any contender fivefold. This is everyone's good case.
-    if not arguments.stock_allocator:
-        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**25)
-        os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**34)
-        os.environ["MALLOC_ARENA_MAX"] = "1"
     # PyTorch shares the GPU with JAX.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     rows = []

@@ -62,8 +62,10 @@ def plain(
     return build
 
 
-def with_linen(table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any]) -> Entry:
-    """A Linen EmbedID in a TrainState."""
+def with_linen(
+    table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any], layer: str, **options: Any
+) -> Entry:
+    """The Linen layer of that name, in a TrainState."""
 
     def build() -> Contender:
         from flax.training.train_state import TrainState
@@ -76,7 +78,7 @@ def with_linen(table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any]) ->
             )(state.params)
             return state.apply_gradients(grads=grads), value
 
-        apply = jaxroute.linen.EmbedID(*table.shape).apply
+        apply = getattr(jaxroute.linen, layer)(*table.shape, **options).apply
         state = TrainState.create(apply_fn=apply, params={"embedding": jnp.copy(table)}, tx=tx)
         jitted = jax.jit(update, donate_argnums=0)
 
@@ -91,8 +93,10 @@ def with_linen(table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any]) ->
     return build
 
 
-def with_nnx(table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any]) -> Entry:
-    """An NNX EmbedID with `nnx.Optimizer`, under `nnx.jit`."""
+def with_nnx(
+    table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any], layer: str, **options: Any
+) -> Entry:
+    """The NNX layer of that name, with `nnx.Optimizer`, under `nnx.jit`."""
 
     def build() -> Contender:
         from flax import nnx
@@ -107,8 +111,8 @@ def with_nnx(table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any]) -> E
             optimizer.update(model, grads)
             return value
 
-        model = jaxroute.nnx.EmbedID(
-            *table.shape, embedding_init=lambda *_: jnp.copy(table), rngs=nnx.Rngs(0)
+        model = getattr(jaxroute.nnx, layer)(
+            *table.shape, embedding_init=lambda *_: jnp.copy(table), rngs=nnx.Rngs(0), **options
         )
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         measured = compile_measured(update, model, optimizer, batches[0])

@@ -1,5 +1,6 @@
 """Whole Adam steps on a large table."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import optax
 
 import jaxroute
 from benchmarks import pytorch, training
-from benchmarks.harness import Contender, Contest
+from benchmarks.harness import Contender, Contest, Entry
 from benchmarks.inputs import draw_ids, normal
 from jaxroute import sparse
 
@@ -49,8 +50,8 @@ def adam_step(rows: int, count: int, law: str, *, flax: bool = False) -> Contest
 
     ours = {"plain": lazy_adam(table, batches)}
     if flax:
-        ours["Linen"] = training.with_linen(table, loss, sparse.lazy(tx), batches)
-        ours["NNX"] = training.with_nnx(table, loss, sparse.lazy(tx), batches)
+        ours["Linen"] = training.with_linen(table, loss, sparse.lazy(tx), batches, "EmbedID")
+        ours["NNX"] = training.with_nnx(table, loss, sparse.lazy(tx), batches, "EmbedID")
     dense = training.plain(
         [table], lambda ids, t: jnp.take(t, ids, axis=0), loss, tx, batches, jax.value_and_grad
     )
@@ -67,11 +68,33 @@ def growth(law: str) -> Contest:
     return Contest(name, {"plain": lambda: step_on(10**7)}, {}, lambda: step_on(10**6))
 
 
+def extras(law: str) -> Contest:
+    """What else an optimizer may do, against plain Adam on the same batches."""
+    table, batches = normal(1_000_000, WIDTH), draw_ids(law, 1_000_000, 8_192)
+    adam = optax.adam(RATE, eps=EPS)
+
+    def step(tx: Any, table: jax.Array = table) -> Entry:
+        entry = training.plain([table], jaxroute.embed_id, loss, sparse.lazy(tx), batches)
+        # These are different optimizers, so their results are not compared.
+        return lambda: dataclasses.replace(entry(), result=None)
+
+    ours = {
+        "clipped by global norm": step(optax.chain(optax.clip_by_global_norm(1.0), adam)),
+        "AdamW": step(optax.adamw(RATE, eps=EPS)),
+        "bfloat16": step(adam, table.astype(jnp.bfloat16)),
+    }
+    name = f"Adam step, 1,000,000x{WIDTH}, 8,192 {law} ids (floor: plain Adam)"
+    return Contest(name, ours, {}, lazy_adam(table, batches))
+
+
 def contests() -> Iterator[Contest]:
     yield adam_step(1_000_000, 8_192, "zipf", flax=True)
     yield adam_step(1_000_000, 8_192, "uniform", flax=True)
     yield adam_step(1_000_000, 65_536, "zipf")
     yield adam_step(1_000_000, 65_536, "uniform")
     yield adam_step(10_000, 8_192, "zipf")
+    yield adam_step(10_000, 8_192, "uniform")
+    yield extras("zipf")
+    yield extras("uniform")
     yield growth("zipf")
     yield growth("uniform")

@@ -13,7 +13,7 @@ from jaxroute._cpu.memory import clamp, prefetch_row
 from jaxroute._cpu.tiles import combined, filled, store, tile_width
 
 # How many members ahead a row starts loading.
-AHEAD = 16
+AHEAD = 32
 
 
 @inlined
@@ -83,7 +83,9 @@ def sum_runs(runs: Any, rows: jax.Array, result: Any, reduction: str, mark_bad: 
                     out[run * width + column] = np.nan
 
     parts = parts_for(runs.index.size * width + result.size)
-    return call_kernel(sum_each_run, operands, [result], parts)[0]
+    # Flat, as its gradient will be, so that XLA can compute that in the same buffer.
+    flat = jax.ShapeDtypeStruct((math.prod(runs.shape), *rows.shape[1:]), result.dtype)
+    return call_kernel(sum_each_run, operands, [flat], parts)[0].reshape(result.shape)
 
 
 def sum_into_table(ids: jax.Array, runs: Any, rows: jax.Array, result: Any) -> jax.Array:

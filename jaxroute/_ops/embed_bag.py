@@ -18,7 +18,13 @@ from jaxroute._core.sharding import replicate
 from jaxroute._ops.embed_id import check_table
 from jaxroute._ops.offsets import check_offsets, runs_between
 from jaxroute._primitives.runs import Runs
-from jaxroute._primitives.sum_runs import Reduction, reduce_members, spread_runs, sum_runs
+from jaxroute._primitives.sum_runs import (
+    Reduction,
+    any_member,
+    reduce_members,
+    spread_runs,
+    sum_runs,
+)
 
 Mode = Literal["sum", "mean", "sqrtn", "max"]
 TableAndWeights = tuple[jax.Array, jax.Array | None]
@@ -165,7 +171,7 @@ def _selected(bags: Runs, table: jax.Array) -> jax.Array:
 
 def _good(bags: Runs, table: jax.Array) -> jax.Array:
     """Which bags have neither a bad id nor a bad offset."""
-    good = reduce_members(bags, (bags.index >= table.shape[0]).astype(jnp.float32)) == 0
+    good = ~any_member(bags, bags.index >= table.shape[0])
     return good if bags.broken is None else good & ~bags.broken
 
 

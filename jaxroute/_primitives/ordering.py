@@ -28,23 +28,22 @@ def _barrier(*operands: jax.Array) -> list[jax.Array]:
     return lax.optimization_barrier(list(operands))
 
 
-def _tie_on_cpu(*operands: jax.Array) -> list[jax.Array]:
-    # The CPU compiler drops barriers before it places copies. So the flag also depends on a test of
-    # the results that is never true.
-    flag, *results = _barrier(*operands)
-    firsts = [
-        partitioned(lambda x: x[(0,) * x.ndim], (), leaf).real.astype(jnp.float32)
+def _tie_on_cpu(flag: jax.Array, *results: jax.Array) -> list[jax.Array]:
+    # The CPU compiler drops barriers before it places copies. So the flag comes out of a loop that
+    # reads the results, and never turns. Anything but a loop would be fused away.
+    numbers = [
+        leaf
         for leaf in results
         if jnp.issubdtype(leaf.dtype, jnp.number)
         and leaf.size != 0
         and varying_axes(leaf) <= varying_axes(flag)
     ]
-    never = jnp.stack([False, *((x != x) & (x == x) for x in firsts)]).any()
-    # XLA would repeat anything but a loop wherever the flag is used, table reads and all.
-    return [
-        lax.while_loop(lambda flag: (never & ~flag).any(), lambda flag: flag | True, flag),
-        *results,
-    ]
+
+    def is_never_true(flag: jax.Array) -> jax.Array:
+        firsts = [partitioned(lambda x: x[(0,) * x.ndim], (), leaf).real for leaf in numbers]
+        return (jnp.stack([False, *((x != x) & (x == x) for x in firsts)]).any() & ~flag).any()
+
+    return [lax.while_loop(is_never_true, lambda flag: flag | True, flag), *results]
 
 
 def _drop_unused(is_used: list[bool], eqn: Any) -> tuple[list[bool], Any]:

@@ -60,6 +60,13 @@ def reduce_members(runs: Runs, values: jax.Array, reduction: Reduction = "add") 
     return sum_runs(members, values, values.dtype, reduction=reduction)
 
 
+def any_member(runs: Runs, flags: jax.Array) -> jax.Array:
+    """Whether each run has a member whose flag is set."""
+    if runs.bounds is None:
+        return flags.any(-1)
+    return reduce_members(runs, flags.astype(jnp.float32)) > 0
+
+
 def spread_runs(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
     """The transpose of `sum_runs`: zeros `like` the rows, plus `weight * per_run` at each index."""
     if not is_static(*like.shape) or not _may_use_kernel(runs, per_run, like.shape[1:], like.dtype):
@@ -133,9 +140,6 @@ def _sum_in_xla(
             counted = per_row(counts(part.index), picked)
             return jnp.where(counted, picked, _identity(reduction, wide))
 
-        def any_member(flags: jax.Array) -> jax.Array:
-            return _reduce_runs(runs, flags.astype(jnp.int32), "max") > 0
-
         values = runs.index.size * math.prod(rows.shape[1:])
         # A scatter takes its gather in, but before a reduction XLA stores all the rows.
         if (
@@ -149,9 +153,9 @@ def _sum_in_xla(
             totals = _reduce_runs(runs, members(runs), reduction)
         good = np.True_
         if mark_bad:
-            good = ~any_member(~counts(runs.index) & (runs.index != NOWHERE))
+            good = ~any_member(runs, ~counts(runs.index) & (runs.index != NOWHERE))
             good = good if runs.broken is None else good & ~runs.broken
-        filled = any_member(counts(runs.index)) if reduction == "max" else np.True_
+        filled = any_member(runs, counts(runs.index)) if reduction == "max" else np.True_
         return blank_rows(totals.astype(dtype), jnp.asarray(good & filled), good)
 
     run_axes = axes_of(runs.index)[:-1] if runs.bounds is None else ((),)

@@ -116,6 +116,9 @@ def with_row_grads(
     is_nan = jnp.array(False)
     if skip_if_nan:
         is_nan = _is_nan_anywhere(results[len(typed)], results[: len(typed)])
+        # Made after the loss, a table's gradient can take over the buffers that the loss reads.
+        for k in names:
+            results[k] = results[k]._replace(values=keep_rows(~is_nan, results[k].values))
     # Any result may read any table, so the writes wait for all of them.
     failed, results = wait_for(is_nan, results)
     grads = [
