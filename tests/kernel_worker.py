@@ -68,7 +68,7 @@ def fuzz():
                 runs, table, jax.ShapeDtypeStruct((len(ids), 133), table.dtype), "add", True
             ),
             kernels.sum_into_table(ids, runs, table, table),
-            group([runs.index, ids], [runs.index, ids], [len(table), 2**31 - 1]),
+            group([runs.indices, ids], [runs.indices, ids], [len(table), 2**31 - 1]),
             update_rows(lambda _, x, *__: [x, x], sums, [table], ["add"], **options),
         )
 

@@ -90,9 +90,11 @@ def masked_scan(f, init, xs, mask, reverse=False, hold=False):
 
 def _members(runs):
     """For each run, its (index, weight) pairs."""
-    weights = np.ones(runs.index.shape) if runs.weights is None else runs.weights
-    pairs = list(zip(runs.index.ravel(), weights.ravel(), strict=True))
-    bounds = range(0, len(pairs) + 1, runs.index.shape[-1]) if runs.bounds is None else runs.bounds
+    weights = np.ones(runs.indices.shape) if runs.weights is None else runs.weights
+    pairs = list(zip(runs.indices.ravel(), weights.ravel(), strict=True))
+    bounds = (
+        range(0, len(pairs) + 1, runs.indices.shape[-1]) if runs.bounds is None else runs.bounds
+    )
     return [pairs[start:end] for start, end in itertools.pairwise(bounds)]
 
 

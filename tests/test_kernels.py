@@ -144,6 +144,17 @@ def test_any_number_of_threads_gives_the_same_bits_and_both_caches_work(tmp_path
         assert "data saved" not in result.stdout
 
 
+@pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": 1}, {"NUMBA_CPU_NAME": "generic"}])
+def test_where_numba_can_t_serve_xla_does(setting):
+    result = python(
+        "-c",
+        "import numpy as np, jaxroute\n"
+        "print(jaxroute.embed_id(np.zeros(2**15, int), np.float16([[3]])).max())",
+        **setting,
+    )
+    assert result.stdout == "3.0\n", result.stderr
+
+
 def test_many_python_threads_at_once():
     step, table, ids = kernel_worker.training()
     batches = [np.roll(ids, k) for k in range(24)]

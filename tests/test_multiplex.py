@@ -96,8 +96,8 @@ def test_no_stacked_copy():
 @pytest.mark.parametrize("ids_shape", [(), (3,), (3, 2)])
 def test_many_wide_candidates(ids_shape):
     rng = np.random.default_rng(0)
-    candidates = [normal(rng, 3, 2, 512) for _ in range(32)]
-    ids = rng.choice([-1, 0, 7, 31], (2, *ids_shape)).astype(np.int32)
+    candidates = [normal(rng, 3, 2, 512) for _ in range(96)]
+    ids = rng.choice([-1, 0, 7, 95], (2, *ids_shape)).astype(np.int32)
     expected = [loops.multiplex(one, candidates, -1) for one in ids]
 
     def choose(ids):

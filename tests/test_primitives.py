@@ -51,7 +51,8 @@ def draw_runs(rng, layout, weighted):
     [
         ("alone", False, "add", True, (3,), jnp.bfloat16),
         ("padded", False, "add", True, (5, 8), jnp.float32),
-        ("padded", True, "add", False, (), jnp.float32),
+        ("padded", True, "add", True, (), jnp.float32),
+        ("padded", False, "add", False, (5, 8), jnp.float32),
         ("bounded", True, "add", True, (131,), jnp.float16),
         ("bounded", False, "max", True, (13,), jnp.float32),
     ],

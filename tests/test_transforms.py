@@ -1,5 +1,7 @@
 """Every op under every transform, against its NumPy loop."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from jax.test_util import check_grads
 
 import jaxroute
 from jaxroute._core import derivatives
+from jaxroute._core.jaxprs import all_equations
 from tests.cases import BATCH, CASES, every_case, inputs, loop_gradient, loss_of
 from tests.helpers import assert_close, spec
 
@@ -155,6 +158,15 @@ def test_debug_nans_blames_a_real_nan_on_its_own_line():
     ids, data = inputs(case)
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
         jax.jit(lambda ids: jnp.log(-abs(case.op(ids, *data)) - 1))(ids)
+
+
+@every_case
+def test_ops_name_their_scope(case, request):
+    name = re.search("|".join(sorted(jaxroute.__all__, reverse=True)), request.node.callspec.id)[0]
+    ids, data = inputs(case)
+    equations = all_equations(jax.make_jaxpr(case.op)(ids, *data))
+    scopes = {part for eqn in equations for part in str(eqn.source_info.name_stack).split("/")}
+    assert (name in scopes) != (case is CASES["select_table_static"])
 
 
 @every_case

@@ -45,7 +45,6 @@ def torch_step(tables: list[jax.Array], batches: list[np.ndarray]) -> Contender:
 def fbgemm_step(
     tables: list[jax.Array], batches: list[np.ndarray], bounds: Any = None
 ) -> Contender:
-    import torch
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
     place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
@@ -103,7 +102,7 @@ def ragged_step(width: int, count: int, length: int, law: str) -> Contest:
 
     own_batches = [[(ids, bounds[:-1])] for ids in batches]
     return Contest(
-        f"Adagrad step, 1,000,000x{width}, {count:,} bags of 0 to {2 * length} by offsets, {law} ids",
+        f"Adagrad step, 1,000,000x{width}, {count:,} ragged bags of {length}, {law} ids",
         {"plain": training.plain([table], lookup, loss, tx, own_batches)},
         {"FBGEMM": partial(fbgemm_step, [table], batches, bounds)},
     )

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._core.jaxprs import Equation, called_jaxpr, open_jaxpr, walk
+from jaxroute._core.jaxprs import Equation, called_jaxpr, is_jaxpr, open_jaxpr, walk
 
 
 def call_compiled(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -68,13 +68,14 @@ def _fingerprint(closed: Any, by_value: bool = True) -> Hashable:
 
 
 def _key(x: Any) -> Hashable:
-    if isinstance(x, Jaxpr | ClosedJaxpr):
+    if is_jaxpr(x):
         return _fingerprint(x)
     if isinstance(x, tuple | list):
         return type(x), *map(_key, x)
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return _key(jax.random.key_data(x))
     if isinstance(x, float | complex | np.generic | np.ndarray | jax.Array):
-        is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(x) if is_key else x).tobytes()
+        return np.asarray(x).tobytes()
     if dataclasses.is_dataclass(x) and type(x).__module__.startswith("jaxroute."):
         return _key(list(vars(x).values()))
     return x

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, is_inexact
-from jaxroute._core.sharding import shard_like, vary_together
+from jaxroute._mesh.sharding import shard_like, vary_together
 
 Forward = Callable[[Any, Any], Any]
 Backward = Callable[[Any, Any, Any], Any]

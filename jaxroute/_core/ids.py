@@ -28,7 +28,7 @@ class Selection(NamedTuple):
         return blank_rows(rows, self.selected, self.ignored)
 
 
-def blank_rows(rows: jax.Array, selected: jax.Array, ignored: jax.Array) -> jax.Array:
+def blank_rows(rows: jax.Array, selected: jax.Array, ignored: jax.Array | np.bool_) -> jax.Array:
     """Keeps the selected rows. Of the others, ignored ones become zero and the rest NaN."""
     blank = bad_value_where(~(selected | ignored), rows.dtype)
     return jnp.where(per_row(selected, rows), rows, per_row(blank, rows))

@@ -20,6 +20,11 @@ _CALLS_WITH_RULES = {
 }
 
 
+def is_jaxpr(x: Any) -> bool:
+    """Whether `x` is one, with constants or without."""
+    return hasattr(x, "eqns")
+
+
 def open_jaxpr(closed: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """Returns (jaxpr, constants), whether or not this JAX wraps the one around the other."""
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())

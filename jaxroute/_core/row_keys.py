@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, primitives
+from jax.extend.core import primitives
 from jax.extend.random import threefry_2x32
 
-from jaxroute._core.jaxprs import Equation, all_equations, bind, walk
+from jaxroute._core.jaxprs import Equation, all_equations, bind, is_jaxpr, open_jaxpr, walk
 
 _DRAWS_BY_GENERATOR = {
     "rbg": {primitives.random_bits_p},
@@ -54,8 +54,8 @@ def bind_with_own_keys(eqn: Equation, operands: list[Any]) -> list[Any]:
 def _rewritten(param: Any) -> Any:
     if type(param) is tuple:
         return tuple(map(_rewritten, param))
-    if not isinstance(param, Jaxpr | ClosedJaxpr) or not draws_from_first_key(param):
+    if not is_jaxpr(param) or not draws_from_first_key(param):
         return param
-    types = [var.aval for var in getattr(param, "jaxpr", param).invars]
+    types = [var.aval for var in open_jaxpr(param)[0].invars]
     closed = jax.make_jaxpr(lambda *args: walk(param, args, bind_with_own_keys))(*types)
-    return closed if isinstance(param, ClosedJaxpr) else closed.jaxpr
+    return closed if hasattr(param, "consts") else closed.jaxpr

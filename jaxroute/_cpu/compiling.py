@@ -6,9 +6,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
 
-from jaxroute._cpu.memory import CHECKS_BOUNDS
+from jaxroute._cpu.memory import CHECKS_BOUNDS, SETTINGS
+
+
+@functools.cache
+def has_kernels() -> bool:
+    """False if Numba is turned off, or on an x86 from before 2012, which can't convert float16."""
+    features = SETTINGS.CPU_FEATURES
+    if features is None:
+        features = llvmlite.binding.get_host_cpu_features().flatten()
+    is_x86 = llvmlite.binding.get_process_triple().startswith("x86")
+    return not SETTINGS.DISABLE_JIT and (not is_x86 or "+f16c" in features)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

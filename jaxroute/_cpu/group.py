@@ -76,6 +76,6 @@ def group(pairs: Sequence[Any], sizes: Sequence[int], result_types: Sequence[Any
         for (ids, _), own in zip(pairs, result_types, strict=True)
         for result in (*own, jax.ShapeDtypeStruct((4 * ids.size,), np.int32))
     ]
-    operands = [np.int32(sizes), *jax.tree.leaves(pairs)]
+    operands = [np.array(sizes, np.int32), *jax.tree.leaves(pairs)]
     results = call_kernel(sort_each_table, operands, with_scratch, len(pairs))
     return [results[k : k + 3] for k in range(0, len(results), 4)]

@@ -4,17 +4,21 @@ Addresses and indices are 64-bit. With `NUMBA_BOUNDSCHECK=1`, an access outside 
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import extending, types
+from numba.core import cgutils, config
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
 
-CHECKS_BOUNDS = bool(numba.config.BOUNDSCHECK)  # pyright: ignore[reportAttributeAccessIssue]
+SETTINGS: Any = config
+CHECKS_BOUNDS = bool(SETTINGS.BOUNDSCHECK)
 CACHE_LINE = 64
+
+# Calls leave out an intrinsic's first parameter, which type checkers can't know.
+intrinsic: Callable[..., Any] = extending.intrinsic
 
 BIT, BYTE, HALF_WORD, INT, WORD = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT = ir.FloatType()
@@ -159,7 +163,8 @@ def _typed(function: Any, signature_of: Any) -> None:
     def generic(_: Any, args: Any, kwargs: Any) -> Any:
         return signature_of(args[0]) if isinstance(args[0], SpanType) else None
 
-    infer_global(function)(type("SpanTemplate", (AbstractTemplate,), {"generic": generic}))
+    register: Any = infer_global(function)
+    register(type("SpanTemplate", (AbstractTemplate,), {"generic": generic}))
 
 
 _typed(len, lambda span: types.int64(span))

@@ -56,7 +56,7 @@ def run_operands(runs: Any, rows: jax.Array) -> tuple[list[Any], str]:
     """The rows, index, weights and bounds, and their dtypes. What is missing is empty."""
     weights = np.zeros(0, np.float32) if runs.weights is None else runs.weights
     bounds = np.zeros(0, np.int32) if runs.bounds is None else runs.bounds
-    return [rows, runs.index, weights, bounds], f"{rows.dtype} int32 {weights.dtype} int32"
+    return [rows, runs.indices, weights, bounds], f"{rows.dtype} int32 {weights.dtype} int32"
 
 
 def sum_runs(runs: Any, rows: jax.Array, result: Any, reduction: str, mark_bad: bool) -> jax.Array:
@@ -82,7 +82,7 @@ def sum_runs(runs: Any, rows: jax.Array, result: Any, reduction: str, mark_bad: 
                 for column in range(width):
                     out[run * width + column] = np.nan
 
-    parts = parts_for(runs.index.size * width + result.size)
+    parts = parts_for(runs.indices.size * width + result.size)
     # Flat, as its gradient will be, so that XLA can compute that in the same buffer.
     flat = jax.ShapeDtypeStruct((math.prod(runs.shape), *rows.shape[1:]), result.dtype)
     return call_kernel(sum_each_run, operands, [flat], parts)[0].reshape(result.shape)
@@ -114,5 +114,5 @@ def sum_into_table(ids: jax.Array, runs: Any, rows: jax.Array, result: Any) -> j
                 slot += 1
             sum_run(rows, index, weights, start, end, out, row * width, width, tile, how, False)
 
-    parts = parts_for(runs.index.size * width + result.size)
+    parts = parts_for(runs.indices.size * width + result.size)
     return call_kernel(sum_each_row, [*operands, ids], [result], parts)[0]

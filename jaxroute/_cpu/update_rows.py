@@ -55,10 +55,10 @@ def update_rows(
 
     # The rule's buffers follow one another, across the end of the operands.
     operands, dtypes = run_operands(runs, values)
-    operands += [ids, skip_all, np.int32([len(tables[0]) if tables else 2**31 - 1])]
+    operands += [ids, skip_all, np.array([min(map(len, tables), default=2**31 - 1)], np.int32)]
     dtypes += " int32 bool int32"
     first_of_rule = len(operands)
-    operands += [np.float32(floats), *tables, *shared]
+    operands += [np.array(floats, np.float32), *tables, *shared]
     rule_dtypes = " ".join(str(x.dtype) for x in (*operands[first_of_rule:], *per_slot))
     first_of_own = len(operands) + len(per_slot)
     how, tile = "add" if runs.weights is None else "weigh", tile_width(width)
@@ -90,7 +90,7 @@ def update_rows(
                 clear_slot(spans, slot, program)
             updated_ids[slot] = id_ if is_live else NOWHERE
 
-    parts = parts_for((runs.index.size + ids.size * len(tables)) * width)
+    parts = parts_for((runs.indices.size + ids.size * len(tables)) * width)
     scratch = jax.ShapeDtypeStruct((parts, width + CACHE_LINE // 2), np.float32)
     own = [*per_slot, jax.ShapeDtypeStruct(ids.shape, np.int32), scratch]
     written = [jax.ShapeDtypeStruct(tables[k].shape, tables[k].dtype) for k, _ in writes]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._core.sharding import varying_axes
+from jaxroute._mesh.sharding import varying_axes
 
 
 def number_rows(shape: tuple[int, ...], rows: PyTree = None) -> jax.Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,11 @@ from jax import lax
 
 from jaxroute._core.arrays import PyTree, is_static
 from jaxroute._core.derivatives import recomputed
-from jaxroute._core.devices import Devices
 from jaxroute._core.ids import Ids, Selection
-from jaxroute._core.regroup import Placement, combine, dispatch
-from jaxroute._core.rows import add_rows, set_rows, take_rows
-from jaxroute._core.sharding import shard_count
+from jaxroute._mesh.devices import Devices
+from jaxroute._mesh.sharding import shard_count
+from jaxroute._primitives.regroup import Placement, combine, dispatch
+from jaxroute._primitives.rows import add_rows, take_rows
 
 # What a turn of the CPU's loop costs, in multiply-adds: a fixed part, and a part for each
 # parameter, which is read twice and whose gradient is added up.
@@ -28,8 +28,8 @@ class Blocks(NamedTuple):
     """Slots of shape `[blocks, size]`. An empty block repeats the first block's first row."""
 
     placement: Placement
-    group: jax.Array
-    occupied: jax.Array
+    group: Annotated[jax.Array, "int32[blocks]"]
+    occupied: Annotated[jax.Array, "bool[blocks]"]
 
 
 def block_size(items: int, groups: int, most: float | None = None) -> int:
@@ -54,7 +54,7 @@ def group_into_blocks(selection: Selection, groups: int, size: int) -> Blocks:
     if is_static(items):
         count = min((items + min(groups, items) * (size - 1)) // size, items)
     target = jnp.where(selection.selected, selection.target, groups).ravel()
-    order = sorted_order(target, groups + 1)
+    order = jnp.argsort(target).astype(jnp.int32)
     loads = add_rows(jnp.zeros(groups + 1, jnp.int32), target, jnp.ones_like(target))[:-1]
     needed = -(-loads // size)
     blocks_through, items_through = (jnp.cumsum(x, dtype=jnp.int32) for x in (needed, loads))
@@ -69,18 +69,6 @@ def group_into_blocks(selection: Selection, groups: int, size: int) -> Blocks:
     start = take_rows(items_through - loads, group)
     item_of = take_rows(order, start[:, None] + jnp.where(real, rank, 0))
     return Blocks(Placement.of(item_of, real, selection.selected), group, occupied)
-
-
-def sorted_order(keys: jax.Array, distinct: int) -> jax.Array:
-    """`argsort` of keys below `distinct`. With few of them, counting beats XLA's sort."""
-    if not is_static(keys.size) or distinct > 17 or distinct * len(keys) >= 2**31:
-        return jnp.argsort(keys).astype(jnp.int32)
-    positions = jnp.arange(len(keys), dtype=jnp.int32)
-    matches = jnp.arange(distinct, dtype=jnp.int32)[:, None] == keys[None]
-    places = (
-        take_rows(jnp.cumsum(matches.ravel(), dtype=jnp.int32), keys * len(keys) + positions) - 1
-    )
-    return set_rows(jnp.zeros_like(keys), places, positions)
 
 
 def loop_over_blocks(

@@ -13,10 +13,10 @@ from jaxroute._core.arrays import ArrayInput, accumulator_dtype, as_array, keep_
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import NOWHERE, Ids, as_integers, blank_rows, check_ids
 from jaxroute._core.options import row_dtype
-from jaxroute._core.rows import take_rows
-from jaxroute._core.sharding import replicate
+from jaxroute._mesh.sharding import replicate
 from jaxroute._ops.embed_id import check_table
 from jaxroute._ops.offsets import check_offsets, runs_between
+from jaxroute._primitives.rows import take_rows
 from jaxroute._primitives.runs import Runs
 from jaxroute._primitives.sum_runs import (
     Reduction,
@@ -135,14 +135,14 @@ def _embed_bag(
     bags = Runs(ids.row_index(table.shape[0]))
     if offsets is not None:
         # A bag may cross from one device's ids into another's.
-        offsets, index, weights = replicate((offsets, bags.index, weights))
-        bags = runs_between(offsets, index, include_last_offset)
+        weights = replicate(weights)
+        bags = runs_between(replicate(offsets), replicate(bags.indices), include_last_offset)
     selected = _selected(bags, table)
 
     wide = dtype
     if jnp.issubdtype(dtype, jnp.inexact):
         wide = accumulator_dtype(table.dtype, dtype, *([] if weights is None else [weights.dtype]))
-    real = np.zeros((), wide).real.dtype
+    real = np.real(np.zeros((), wide)).dtype
     if weights is not None:
         weights = keep_rows(selected, weights.astype(real))
     if mode in ("sum", "max"):
@@ -166,12 +166,12 @@ def _embed_bag(
 
 
 def _selected(bags: Runs, table: jax.Array) -> jax.Array:
-    return (bags.index != NOWHERE) & (bags.index < table.shape[0])
+    return (bags.indices != NOWHERE) & (bags.indices < table.shape[0])
 
 
 def _good(bags: Runs, table: jax.Array) -> jax.Array:
     """Which bags have neither a bad id nor a bad offset."""
-    good = ~any_member(bags, bags.index >= table.shape[0])
+    good = ~any_member(bags, bags.indices >= table.shape[0])
     return good if bags.broken is None else good & ~bags.broken
 
 
@@ -189,20 +189,22 @@ def _sum_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> Ta
     if weights is None:
         return table_grad, None
     wide = accumulator_dtype(table.dtype, cotangent.dtype, weights.dtype)
-    rows = keep_rows(_selected(bags, table) & bags.for_members(good), take_rows(table, bags.index))
+    rows = keep_rows(
+        _selected(bags, table) & bags.for_members(good), take_rows(table, bags.indices)
+    )
     products = rows.astype(wide) * bags.for_members(cotangent).astype(wide)
     return table_grad, products.sum(tuple(range(weights.ndim, rows.ndim))).real
 
 
 def _max_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> TableAndWeights:
     table, _ = data
-    rows = take_rows(lax.stop_gradient(table), bags.index).astype(cotangent.dtype)
+    rows = take_rows(lax.stop_gradient(table), bags.indices).astype(cotangent.dtype)
     selected = per_row(_selected(bags, table), rows)
     largest = reduce_members(bags, jnp.where(selected, rows, -jnp.inf), "max")
     is_largest = selected & ((rows == bags.for_members(largest)) | jnp.isnan(rows))
-    earliness = -lax.broadcasted_iota(jnp.int32, rows.shape, bags.index.ndim - 1)
+    earliness = -lax.broadcasted_iota(jnp.int32, rows.shape, bags.indices.ndim - 1)
     never = np.iinfo(np.int32).min
     first = reduce_members(bags, jnp.where(is_largest, earliness, never), "max")
     per_id = bags.for_members(keep_rows(_good(bags, table), cotangent))
     wins = keep_rows(earliness == bags.for_members(first), per_id)
-    return spread_runs(Runs(bags.index[..., None]), wins, like=table), None
+    return spread_runs(Runs(bags.indices[..., None]), wins, like=table), None

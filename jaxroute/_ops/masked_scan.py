@@ -21,13 +21,13 @@ from jaxroute._core.arrays import (
     select_rows,
 )
 from jaxroute._core.derivatives import recomputed
-from jaxroute._core.devices import Devices
-from jaxroute._core.platforms import on_one_cpu
-from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
 from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
-from jaxroute._core.rows import take_rows
-from jaxroute._core.sharding import shard_like
+from jaxroute._mesh.devices import Devices
+from jaxroute._mesh.sharding import shard_like
 from jaxroute._ops.embed_id import embed_id
+from jaxroute._primitives.platforms import on_one_cpu
+from jaxroute._primitives.regroup import Placement, combine, dispatch, filler_from
+from jaxroute._primitives.rows import take_rows
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -35,6 +35,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 LEAST_STEP_COST = 500_000
 
 
+@jax.named_scope("masked_scan")
 def masked_scan(
     f: Step,
     init: PyTree,

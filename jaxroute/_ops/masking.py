@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxroute._core.arrays import ArrayInput, as_array, keep_rows
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.options import cast_scalar, check_scalar, normalize_axis, static_int
-from jaxroute._core.platforms import any_along
+from jaxroute._primitives.platforms import any_along
 
 Axis = int | Sequence[int] | None
 
@@ -84,6 +84,7 @@ def _check(op: str, x: Any, mask_value: Any, axis: Axis) -> tuple[jax.Array, _Pa
 
 
 @jax.jit
+@jax.named_scope("compute_mask")
 def _compute_mask(x: jax.Array, padding: _Padding) -> jax.Array:
     x, padding = lax.stop_gradient((x, padding))
     if padding.value is None:
@@ -95,6 +96,7 @@ def _compute_mask(x: jax.Array, padding: _Padding) -> jax.Array:
 
 
 @jax.jit
+@jax.named_scope("masking")
 def _masking(x: jax.Array, padding: _Padding) -> jax.Array:
     keep = jnp.expand_dims(_compute_mask(x, padding), padding.axes)
     return with_rule(_forward_of_zeros if padding.value is None else keep_rows, _backward, keep, x)

@@ -1,13 +1,11 @@
 """Choosing one candidate for each row."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxroute._core.arrays import (
     ArrayInput,
@@ -20,7 +18,7 @@ from jaxroute._core.arrays import (
 )
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import Ids, Selection, check_ids
-from jaxroute._core.platforms import on_one_cpu
+from jaxroute._primitives.pick_rows import pick_rows
 
 
 def multiplex(
@@ -73,6 +71,7 @@ def _selection_for(ids: Ids, count: int, shape: tuple[int, ...]) -> Selection:
 
 
 @jax.jit
+@jax.named_scope("multiplex")
 def _multiplex_sequence(ids: Ids, candidates: list[PyTree]) -> PyTree:
     check_alike("multiplex", "candidates", candidates)
     return jax.tree.map(partial(choose, ids), *candidates)
@@ -86,33 +85,7 @@ def choose(ids: Ids, *candidates: jax.Array) -> jax.Array:
 
 
 def _forward(selection: Selection, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    count, row_size = len(candidates), math.prod(candidates[0].shape[selection.target.ndim :])
-    sizes = (*selection.target.shape, row_size)
-    # Branching costs about as much per row as selecting among 16,384 values.
-    if count >= 32 and all(isinstance(n, int) and n for n in sizes) and count * row_size >= 16384:
-        rows = on_one_cpu(_branch_per_row, _select_per_element, selection.target, candidates)
-    else:
-        rows = _select_per_element(selection.target, candidates)
-    return selection.blank_unselected(rows)
-
-
-def _select_per_element(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    rows = candidates[0]
-    for k, candidate in enumerate(candidates[1:], 1):
-        rows = jnp.where(per_row(target == k, rows), candidate, rows)
-    return rows
-
-
-def _branch_per_row(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    flat = [candidate.reshape(target.size, -1) for candidate in candidates]
-    readers = [
-        partial(lax.dynamic_index_in_dim, rows, keepdims=False, allow_negative_indices=False)
-        for rows in flat
-    ]
-    steps = target.ravel(), jnp.arange(target.size)
-    return lax.map(lambda step: lax.switch(step[0], readers, step[1]), steps).reshape(
-        candidates[0].shape
-    )
+    return selection.blank_unselected(pick_rows(selection.target, candidates))
 
 
 def _backward(
@@ -124,6 +97,7 @@ def _backward(
 
 
 @jax.jit
+@jax.named_scope("multiplex")
 def _multiplex_stacked(ids: Ids, candidates: jax.Array) -> jax.Array:
     selection = _selection_for(ids, candidates.shape[0], candidates.shape[1:])
     return with_rule(_stacked_forward, _stacked_backward, selection, candidates)

@@ -51,4 +51,4 @@ def runs_between(offsets: Ids, index: jax.Array, include_last_offset: bool) -> R
     bounds = lax.cummax(jnp.where(sound, given, 0)).at[0].set(0)
     sound &= given == bounds
     bags = Runs(index, bounds=bounds, broken=~(sound[:-1] & sound[1:]))
-    return bags._replace(index=bags.index_within_bounds()) if include_last_offset else bags
+    return bags._replace(indices=bags.indices_within_bounds()) if include_last_offset else bags

@@ -22,13 +22,10 @@ from jaxroute._core.arrays import (
     select_rows,
 )
 from jaxroute._core.derivatives import needs_widening, widened
-from jaxroute._core.devices import Devices, stop_gradient_unless, switch_or_zeros
 from jaxroute._core.ids import Selection, check_ids
-from jaxroute._core.platforms import on_one_cpu
-from jaxroute._core.regroup import combine, dispatch, filler_from
 from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
-from jaxroute._core.rows import take_rows
-from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._mesh.devices import Devices, stop_gradient_unless, switch_or_zeros
+from jaxroute._mesh.sharding import replicate, vary_together
 from jaxroute._ops.blocks import (
     block_size,
     choices_of,
@@ -37,6 +34,9 @@ from jaxroute._ops.blocks import (
     run_routed,
 )
 from jaxroute._ops.embed_id import embed_id
+from jaxroute._primitives.platforms import on_one_cpu
+from jaxroute._primitives.regroup import combine, dispatch, filler_from
+from jaxroute._primitives.rows import take_rows
 
 Expert = Callable[[Any, Any], Any]
 
@@ -53,6 +53,7 @@ STACK_ADVICE = (
 )
 
 
+@jax.named_scope("route")
 def route(
     ids: ArrayInput,
     expert: Expert,

@@ -70,6 +70,7 @@ def _check_key(table: Mapping[Any, PyTree], key: Any) -> Any:
 
 
 @jax.jit
+@jax.named_scope("select_table")
 def _select_traced(index: Ids, entries: list[PyTree]) -> PyTree:
     check_alike("select_table", "table", entries)
     return jax.tree.map(partial(choose, index), *entries)

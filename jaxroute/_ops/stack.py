@@ -14,7 +14,7 @@ from jaxroute._core.arrays import PyTree, as_trees, check_alike
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import bad_value_where
 from jaxroute._core.options import cast_scalar, check_scalar, normalize_axis, static_int
-from jaxroute._core.sharding import axes_of, shard_like
+from jaxroute._mesh.sharding import axes_of, shard_like
 
 
 def stack(parts: Sequence[PyTree], *, axis: int = 0, pad_value: ArrayLike | None = None) -> PyTree:
@@ -76,6 +76,7 @@ def _pad_ends(
 
 
 @partial(jax.jit, static_argnames="axis")
+@jax.named_scope("stack")
 def _stack(parts: list[PyTree], axis: int) -> PyTree:
     check_alike("stack", "parts", parts, shapes=False)
 

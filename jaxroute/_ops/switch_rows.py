@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree, check_alike, is_static, select_rows
 from jaxroute._core.derivatives import recomputed
-from jaxroute._core.devices import Devices, switch_or_zeros
 from jaxroute._core.ids import Selection, check_ids
-from jaxroute._core.platforms import on_one_cpu
-from jaxroute._core.regroup import Placement, combine, dispatch, filler_from
 from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
-from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed, sorted_order
+from jaxroute._mesh.devices import Devices, switch_or_zeros
+from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed
+from jaxroute._primitives.platforms import on_one_cpu
+from jaxroute._primitives.regroup import Placement, combine, dispatch, filler_from
 
 Branch = Callable[..., Any]
 
@@ -23,6 +23,7 @@ Branch = Callable[..., Any]
 MOST_UNGROUPED_COST = 20_000_000
 
 
+@jax.named_scope("switch_rows")
 def switch_rows(
     ids: ArrayInput, branches: Sequence[Branch], x: PyTree, *, ignore_label: int | None = None
 ) -> PyTree:
@@ -136,7 +137,7 @@ def _on_gathered_rows(
 
 @partial(jax.jit, static_argnames="room")
 def _gather(own: jax.Array, rows: PyTree, room: int) -> tuple[Placement, PyTree]:
-    item_of = sorted_order((~own).astype(jnp.int32), 2)[:room]
+    item_of = jnp.argsort(~own)[:room].astype(jnp.int32)
     real = jnp.arange(room, dtype=jnp.int32) < own.sum(dtype=jnp.int32)
     placement = Placement.of(item_of, real, own[:, None])
     return placement, dispatch(placement, rows)

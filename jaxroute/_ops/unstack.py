@@ -12,7 +12,7 @@ from jaxroute._core.arrays import PyTree, accumulator_dtype, as_tree, keep_rows
 from jaxroute._core.derivatives import Backward, Forward, with_rule
 from jaxroute._core.ids import Ids, Selection, check_index
 from jaxroute._core.options import normalize_axis, static_int
-from jaxroute._core.sharding import axes_of, partitioned, shard_count, zeros_like
+from jaxroute._mesh.sharding import axes_of, partitioned, shard_count, zeros_like
 
 
 def unstack(x: PyTree, stack_size: int, *, index: ArrayLike | None = None, axis: int = 0) -> PyTree:
@@ -59,6 +59,7 @@ def _check_leaves(x: PyTree, stack_size: int, axis: int) -> None:
 
 
 @partial(jax.jit, static_argnames=("stack_size", "axis"))
+@jax.named_scope("unstack")
 def _all_parts(x: PyTree, stack_size: int, axis: int) -> tuple[PyTree, ...]:
     _check_leaves(x, stack_size, axis)
 
@@ -75,6 +76,7 @@ def _all_parts(x: PyTree, stack_size: int, axis: int) -> tuple[PyTree, ...]:
 
 
 @partial(jax.jit, static_argnames=("index", "stack_size", "axis"))
+@jax.named_scope("unstack")
 def _static_part(x: PyTree, index: int, stack_size: int, axis: int) -> PyTree:
     _check_leaves(x, stack_size, axis)
 
@@ -92,6 +94,7 @@ def _static_part(x: PyTree, index: int, stack_size: int, axis: int) -> PyTree:
 
 
 @partial(jax.jit, static_argnames=("stack_size", "axis"))
+@jax.named_scope("unstack")
 def _traced_part(x: PyTree, index: Ids, stack_size: int, axis: int) -> PyTree:
     _check_leaves(x, stack_size, axis)
     selection = index.classify(stack_size)

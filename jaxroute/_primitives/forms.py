@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxroute._core.arrays import PyTree, is_static
-from jaxroute._core.sharding import axes_of, may_be_split, vary_together
+from jaxroute._mesh.sharding import axes_of, may_be_split, vary_together
 
 KERNEL_FLOATS = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
@@ -50,8 +50,14 @@ def _can_call_kernels(context: Any) -> bool:
     if module.lowering_parameters.for_export or named_form.value == "portable":
         return False
     if hasattr(axes, "manual_axes"):
-        return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
-    return axes.num_devices == 1
+        is_whole = all(n == 1 or name in axes.manual_axes for name, n in axes.mesh.shape.items())
+    else:
+        is_whole = axes.num_devices == 1
+    if not is_whole:
+        return False
+    from jaxroute._cpu.compiling import has_kernels
+
+    return has_kernels()
 
 
 def new_primitive(name: str, flat_fn: Callable[..., Sequence[Any]]) -> Primitive:

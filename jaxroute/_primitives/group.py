@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.core
@@ -11,9 +11,9 @@ from jax import lax
 
 from jaxroute._core.arrays import is_static
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.rows import take_rows, write_distinct_rows
-from jaxroute._core.sharding import vary_together
+from jaxroute._mesh.sharding import vary_together
 from jaxroute._primitives.forms import Move, may_use_kernel
+from jaxroute._primitives.rows import take_rows, write_distinct_rows
 from jaxroute._primitives.runs import Members, Runs
 
 # Below this many ids, XLA's own sort is quick enough and needs no Numba.
@@ -23,10 +23,10 @@ LEAST_KERNEL_IDS = 512
 class Groups(NamedTuple):
     """Slot `s` stands for `ids[s]`, and holds `labels[bounds[s]:bounds[s + 1]]`."""
 
-    ids: jax.Array
-    """int32 `[slots]`: the distinct ids in ascending order, then NOWHERE."""
-    bounds: jax.Array
-    labels: jax.Array
+    ids: Annotated[jax.Array, "int32[slots]"]
+    """The distinct ids in ascending order, then NOWHERE."""
+    bounds: Annotated[jax.Array, "int32[slots + 1]"]
+    labels: Annotated[jax.Array, "int32[given ids]"]
     """The labels of the given ids, in their order within each slot. The rest are unspecified."""
 
 
@@ -49,14 +49,16 @@ def group(
 
 def transpose_runs(tables: Sequence[Members], sizes: Sequence[int]) -> list[tuple[jax.Array, Runs]]:
     """For each table, its distinct ids, and for each of those a run of the runs it was in."""
-    positions = [jnp.arange(table.index.size, dtype=jnp.int32) for table in tables]
+    positions = [jnp.arange(table.indices.size, dtype=jnp.int32) for table in tables]
     # Without weights to reorder too, the sort can move the runs' numbers themselves.
     labels = [
         table.run if table.run is not None and table.weights is None else own
         for table, own in zip(tables, positions, strict=True)
     ]
     results = []
-    for table, groups in zip(tables, group([t.index for t in tables], labels, sizes), strict=True):
+    for table, groups in zip(
+        tables, group([t.indices for t in tables], labels, sizes), strict=True
+    ):
         index, weights = groups.labels, None
         if table.weights is not None:
             weights = take_rows(table.weights, index)

@@ -9,7 +9,7 @@ from jax import lax
 from jax.interpreters import batching, mlir
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._core.sharding import partitioned, varying_axes
+from jaxroute._mesh.sharding import partitioned, varying_axes
 from jaxroute._primitives.forms import new_primitive, prune_with
 
 

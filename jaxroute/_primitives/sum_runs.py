@@ -12,10 +12,10 @@ from jax.interpreters import ad, batching
 
 from jaxroute._core.arrays import accumulator_dtype, is_static, per_row
 from jaxroute._core.ids import NOWHERE, blank_rows
-from jaxroute._core.rows import sum_rows_into, take_rows
-from jaxroute._core.sharding import axes_of, partitioned, vary_together
+from jaxroute._mesh.sharding import axes_of, partitioned, vary_together
 from jaxroute._primitives.forms import KERNEL_FLOATS, Call, Move, is_large, may_use_kernel
 from jaxroute._primitives.group import transpose_runs
+from jaxroute._primitives.rows import sum_rows_into, take_rows
 from jaxroute._primitives.runs import Runs
 
 Reduction = Literal["add", "max"]
@@ -48,15 +48,15 @@ def sum_runs(
         return _sum_in_xla(runs, rows, **options)
     if mark_bad:
         # Never computed, but checkify, which can't see into a primitive, finds bad indices here.
-        take_rows(lax.stop_gradient(rows), jnp.where(runs.index == NOWHERE, 0, runs.index))
+        take_rows(lax.stop_gradient(rows), jnp.where(runs.indices == NOWHERE, 0, runs.indices))
     return SUM_RUNS(runs, rows, **options)
 
 
 def reduce_members(runs: Runs, values: jax.Array, reduction: Reduction = "add") -> jax.Array:
     """The sum or maximum of each run, given a value for every member, whatever its index."""
     if runs.bounds is None:
-        return _reduce_axis(values, runs.index.ndim - 1, reduction)
-    members = Runs(jnp.arange(runs.index.size, dtype=jnp.int32), bounds=runs.bounds)
+        return _reduce_axis(values, runs.indices.ndim - 1, reduction)
+    members = Runs(jnp.arange(runs.indices.size, dtype=jnp.int32), bounds=runs.bounds)
     return sum_runs(members, values, values.dtype, reduction=reduction)
 
 
@@ -86,7 +86,7 @@ def _may_use_kernel(runs: Runs, values: jax.Array, row_shape: Any, dtype: np.dty
         dtypes <= KERNEL_FLOATS
         and 0 not in runs.shape
         and may_use_kernel(
-            (runs, values), lambda: runs.index.size * math.prod(row_shape) >= LEAST_KERNEL_VALUES
+            (runs, values), lambda: runs.indices.size * math.prod(row_shape) >= LEAST_KERNEL_VALUES
         )
     )
 
@@ -104,7 +104,7 @@ def _reduce_axis(values: jax.Array, axis: int, reduction: Reduction) -> jax.Arra
 
 def _reduce_runs(runs: Runs, values: jax.Array, reduction: Reduction) -> jax.Array:
     if runs.bounds is None:
-        return _reduce_axis(values, runs.index.ndim - 1, reduction)
+        return _reduce_axis(values, runs.indices.ndim - 1, reduction)
     # The spare run keeps every index in range, so that checkify has nothing to report.
     totals = jnp.full((runs.shape[0] + 1, *values.shape[1:]), _identity(reduction, values.dtype))
     combine = getattr(totals.at[runs.run_of_member()], reduction)
@@ -124,7 +124,7 @@ def _sum_in_xla(
         return take_rows(rows, jnp.where(index == NOWHERE, 0, index))
 
     if runs.each_alone and runs.weights is None:
-        index = runs.index.squeeze(-1)
+        index = runs.indices.squeeze(-1)
         picked = pick(rows, index).astype(dtype)
         return blank_rows(picked, counts(index), index == NOWHERE if mark_bad else np.True_)
 
@@ -134,41 +134,38 @@ def _sum_in_xla(
 
     def reduce(runs: Runs, rows: jax.Array) -> jax.Array:
         def members(part: Runs, rows: jax.Array = rows) -> jax.Array:
-            picked = pick(rows, part.index).astype(wide)
+            picked = pick(rows, part.indices).astype(wide)
             if part.weights is not None:
                 picked *= per_row(part.weights, picked).astype(wide)
-            counted = per_row(counts(part.index), picked)
+            counted = per_row(counts(part.indices), picked)
             return jnp.where(counted, picked, _identity(reduction, wide))
 
-        values = runs.index.size * math.prod(rows.shape[1:])
-        # A scatter takes its gather in, but before a reduction XLA stores all the rows.
-        if (
-            runs.bounds is None
-            and is_static(values)
-            and values
-            and is_large(values >= LEAST_KERNEL_VALUES)
-        ):
+        # A scatter takes its gather in, but before a reduction XLA stores all the rows. Passes
+        # avoid that, but can't be transposed, as a sum that marks nothing may have to be.
+        values = runs.indices.size * math.prod(rows.shape[1:])
+        may_loop = mark_bad and runs.bounds is None and is_static(values) and values > 0
+        if may_loop and is_large(values >= LEAST_KERNEL_VALUES):
             totals = _reduce_in_passes(runs, rows, members, reduction)
         else:
             totals = _reduce_runs(runs, members(runs), reduction)
         good = np.True_
         if mark_bad:
-            good = ~any_member(runs, ~counts(runs.index) & (runs.index != NOWHERE))
+            good = ~any_member(runs, ~counts(runs.indices) & (runs.indices != NOWHERE))
             good = good if runs.broken is None else good & ~runs.broken
-        filled = any_member(runs, counts(runs.index)) if reduction == "max" else np.True_
+        filled = any_member(runs, counts(runs.indices)) if reduction == "max" else np.True_
         return blank_rows(totals.astype(dtype), jnp.asarray(good & filled), good)
 
-    run_axes = axes_of(runs.index)[:-1] if runs.bounds is None else ((),)
+    run_axes = axes_of(runs.indices)[:-1] if runs.bounds is None else ((),)
     return partitioned(reduce, run_axes + axes_of(rows)[1:], runs, rows)
 
 
 def _reduce_in_passes(runs: Runs, rows: jax.Array, members: Any, reduction: Reduction) -> jax.Array:
     combine = jnp.add if reduction == "add" else jnp.maximum
     columns = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), runs)
-    passes, extra = divmod(len(columns.index) - 1, GATHERS_PER_PASS)
+    passes, extra = divmod(len(columns.indices) - 1, GATHERS_PER_PASS)
 
     def rows_of(part: Runs) -> list[jax.Array]:
-        each = [jax.tree.map(lambda x, j=j: x[j], part) for j in range(len(part.index))]
+        each = [jax.tree.map(lambda x, j=j: x[j], part) for j in range(len(part.indices))]
         # XLA:CPU gathers from a narrow table by converting it, and would share the whole result.
         return [members(*lax.optimization_barrier((column, rows))) for column in each]
 
@@ -183,7 +180,7 @@ def _reduce_in_passes(runs: Runs, rows: jax.Array, members: Any, reduction: Redu
 
 
 def _scatter(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
-    index = runs.index_within_bounds()
+    index = runs.indices_within_bounds()
     if runs.each_alone and runs.weights is None:
         return sum_rows_into(like, index.squeeze(-1), per_run)
     per_member = runs.for_members(per_run).astype(accumulator_dtype(per_run.dtype))
@@ -203,7 +200,7 @@ def _sum_on_cpu(runs: Runs, rows: jax.Array, *, result_types: Any, **options: An
 
 
 def _spread_on_cpu(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.Array:
-    if not is_large(runs.index.size * MOST_ROWS_PER_MEMBER >= result_types.shape[0]):
+    if not is_large(runs.indices.size * MOST_ROWS_PER_MEMBER >= result_types.shape[0]):
         return _spread_in_xla(runs, per_run, result_types=result_types)
     from jaxroute._cpu import sum_runs as kernels
 

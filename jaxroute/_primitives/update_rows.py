@@ -7,16 +7,15 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval as pe
 
 from jaxroute._core.arrays import accumulator_dtype, keep_rows
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
-from jaxroute._core.rows import take_rows, write_distinct_rows
-from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._mesh.sharding import replicate, vary_together
 from jaxroute._primitives.forms import KERNEL_FLOATS, Move, may_use_kernel
 from jaxroute._primitives.ordering import wait_for
+from jaxroute._primitives.rows import take_rows, write_distinct_rows
 from jaxroute._primitives.runs import Runs
 from jaxroute._primitives.sum_runs import LEAST_KERNEL_VALUES, sum_runs
 
@@ -36,9 +35,9 @@ class RowSums(NamedTuple):
 class Updated(NamedTuple):
     """What `update_rows` returns. A skipped slot has the id NOWHERE, and zeros in `per_slot`."""
 
-    tables: list[jax.Array]
-    per_slot: list[jax.Array]
-    ids: jax.Array
+    tables: list[Any]
+    per_slot: list[Any]
+    ids: Any
 
 
 def update_rows(
@@ -55,7 +54,7 @@ def update_rows(
 
     Args:
       rule: Returns one row for each of `writes`, then any results to keep for each slot. It must
-        get every traced value through its arguments.
+        get every array through its arguments.
       sums: The ids and their sums, which are float32 or wider.
       tables: Arrays with the same number of rows. Those past `writes` are only read.
       writes: What to do with each of the rule's first results.
@@ -72,7 +71,7 @@ def update_rows(
         return written + results[len(writes) :]
 
     wide = accumulator_dtype(sums.values.dtype)
-    jaxpr = jax.make_jaxpr(in_table_dtypes)(
+    jaxpr: Any = jax.make_jaxpr(in_table_dtypes)(
         jax.ShapeDtypeStruct((), jnp.int32),
         jax.ShapeDtypeStruct(sums.values.shape[1:], wide),
         [jax.ShapeDtypeStruct(table.shape[1:], table.dtype) for table in tables],
@@ -88,7 +87,7 @@ def update_rows(
     options = {"rule": jaxpr, "writes": tuple(writes), "skip_zeros": skip_zeros}
 
     def is_worthwhile() -> bool:
-        members = sums.ids.size if sums.runs is None else sums.runs.index.size
+        members = sums.ids.size if sums.runs is None else sums.runs.indices.size
         # XLA:CPU may convert the whole of a 16-bit table to write one row.
         narrow = sum(table.size for table in tables if table.dtype.itemsize == 2)
         return members * math.prod(sums.values.shape[1:]) + narrow // 8 >= LEAST_KERNEL_VALUES
@@ -184,17 +183,14 @@ def _update_in_one_kernel(
     is_read = [wanted is not None for wanted in types]
     is_written = [*is_read[: len(writes)], *[False] * (len(tables) - len(writes))]
     kept = [True, True, *is_written, *[False] * len(shared)]
-    jaxpr, constants = open_jaxpr(rule)
-    jaxpr, used_constants, (_, _, *used) = pe.dce_jaxpr_consts(
-        jaxpr, is_read, [True] * len(constants) + kept
-    )
+    jaxpr, (_, _, *used) = pe.dce_jaxpr(open_jaxpr(rule)[0], is_read, kept)
     numbers = list(itertools.compress(range(len(tables)), used))
     written, per_slot, ids = kernels.update_rows(
         sums,
         [tables[k] for k in numbers],
         list(itertools.compress(shared, used[len(tables) :])),
         skip_all,
-        ClosedJaxpr(jaxpr, list(itertools.compress(constants, used_constants))),
+        jaxpr,
         [(numbers.index(k), how == "add") for k, how in enumerate(writes) if is_read[k]],
         [wanted for wanted in result_types.per_slot if wanted is not None],
         skip_zeros,

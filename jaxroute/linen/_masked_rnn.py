@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import linen
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_array
-from jaxroute._core.sharding import replicate
 from jaxroute._layers.rnn import run_rnn
+from jaxroute._mesh.sharding import replicate
 from jaxroute.linen._row_module import row_module
 
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from flax import nnx
 
 from jaxroute._core.arrays import ArrayInput, PyTree
-from jaxroute._core.sharding import replicate
 from jaxroute._layers.rnn import run_rnn
+from jaxroute._mesh.sharding import replicate
 from jaxroute.nnx._row_module import RowModule
 
 

@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import keystr
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._core.sharding import axes_of, partitioned
+from jaxroute._mesh.sharding import axes_of, partitioned
 from jaxroute.sparse._state import DecayClock, LazyState, Product, own_parts
 from jaxroute.sparse._tables import is_box
 

@@ -9,7 +9,7 @@ import jax.core
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import PyTree, keep_rows
-from jaxroute._core.sharding import varying_axes
+from jaxroute._mesh.sharding import varying_axes
 from jaxroute._primitives.ordering import wait_for
 from jaxroute.sparse._gradients.interpreter import evaluate
 from jaxroute.sparse._gradients.terms import NotSparseError, Sum, Term
@@ -121,7 +121,7 @@ def with_row_grads(
             results[k] = results[k]._replace(values=keep_rows(~is_nan, results[k].values))
     # Any result may read any table, so the writes wait for all of them.
     failed, results = wait_for(is_nan, results)
-    grads = [
+    grads: list[Any] = [
         row_grad(results[k], like, "raw", failed) if k in names else results[k]
         for k, (_, like) in enumerate(typed)
     ]

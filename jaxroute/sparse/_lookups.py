@@ -9,9 +9,9 @@ from jax import lax
 
 from jaxroute._core.arrays import accumulator_dtype, per_row
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.rows import take_rows
-from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._mesh.sharding import replicate, vary_together
 from jaxroute._primitives.group import transpose_runs
+from jaxroute._primitives.rows import take_rows
 from jaxroute._primitives.runs import Members
 from jaxroute._primitives.update_rows import RowSums
 

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 # Any odd numbers with well spread bits would do. The first is 2**32 over the golden ratio.
-_GOLDEN, _FIRST_MIX, _SECOND_MIX = np.uint32([0x9E3779B1, 0x7FEB352D, 0x846CA68B])
+_GOLDEN, _FIRST_MIX, _SECOND_MIX = map(np.uint32, [0x9E3779B1, 0x7FEB352D, 0x846CA68B])
 
 
 def _scramble(bits: jax.Array) -> jax.Array:

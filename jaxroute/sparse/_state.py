@@ -51,8 +51,8 @@ class LazyState(NamedTuple):
 
     inner_state: PyTree
     """The state of `tx`, as if every parameter were float32 or wider."""
-    rounding_step: jax.Array | None
-    """Seeds stochastic rounding."""
+    rounding_step: Any
+    """A count that seeds stochastic rounding, or None."""
     decay: PyTree
     """Like the parameters, with a DecayClock or None for each; or None."""
 

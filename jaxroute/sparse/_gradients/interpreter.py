@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
-from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._mesh.sharding import replicate, vary_together
 from jaxroute.sparse._gradients.terms import RULES, NotSparseError, Sum, Term, densify
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxroute._core.arrays import accumulator_dtype
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import Equation
-from jaxroute._core.sharding import replicate, vary_together
+from jaxroute._mesh.sharding import replicate, vary_together
 from jaxroute.sparse._lookups import Lookups, from_all_devices
 
 

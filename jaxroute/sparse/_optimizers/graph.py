@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -43,11 +44,7 @@ class Value:
     def literal(self) -> np.ndarray | None:
         """Its value, if that is one number and known while tracing."""
         is_known = self.is_constant and not isinstance(self.given, jax.core.Tracer)
-        if (
-            not is_known
-            or self.shape
-            or jax.dtypes.issubdtype(self.aval.dtype, jax.dtypes.extended)
-        ):
+        if not is_known or self.shape or jnp.issubdtype(self.aval.dtype, jax.dtypes.prng_key):
             return None
         return np.asarray(self.given, self.aval.dtype)
 

@@ -47,7 +47,7 @@ def operand_axes(step: Step, axis: int) -> OperandAxes | None:
     if _is_element_wise(step):
         return [axis if x.shape and x.shape[axis] == shape[axis] else None for x in step.operands]
     if step.name in ("iota", "random_bits") and not any(x.shape for x in step.operands):
-        return [None] * len(step.operands)
+        return [None for _ in step.operands]
     if len(step.operands) != 1:
         return None
     before = step.operands[0].shape

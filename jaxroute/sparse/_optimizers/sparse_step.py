@@ -12,7 +12,7 @@ from jaxroute._core.arrays import accumulator_dtype, per_row
 from jaxroute._core.derivatives import widened
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import bind
-from jaxroute._core.sharding import vary_together
+from jaxroute._mesh.sharding import vary_together
 from jaxroute._primitives.update_rows import RowSums, Updated, Write
 from jaxroute.sparse._lookups import Lookups
 from jaxroute.sparse._optimizers.decay import Decay
@@ -120,7 +120,7 @@ class SparseStep:
         if now and decay:
             now = now.times_one_plus(decay.slope(self.compute, now.mantissa.dtype))
         if clock:
-            written += [(stamp, "set") for stamp in clock.at_last_touch]
+            written.extend((stamp, "set") for stamp in clock.at_last_touch)
         if weights is not None:
             written.append((weights, write_for(weights)))
 
@@ -183,10 +183,4 @@ class SparseStep:
 
     def _rows_first(self, part: Slice) -> jax.Array:
         whole = self.compute(part.value)
-        return (
-            whole
-            if part.axis == 0
-            else lax.transpose(
-                whole, [part.axis, *(a for a in range(whole.ndim) if a != part.axis)]
-            )
-        )
+        return jnp.moveaxis(whole, part.axis, 0) if part.axis else whole

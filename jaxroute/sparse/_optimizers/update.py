@@ -21,6 +21,7 @@ from jaxroute.sparse._tables import name_of
 from jaxroute.sparse._trees import loss_was_nan, with_common_failure
 
 
+@jax.named_scope("lazy")
 def update_touched_rows(
     tx: optax.GradientTransformationExtraArgs,
     grads: PyTree,
@@ -55,8 +56,7 @@ def update_touched_rows(
     tables = {}
     for (k, name), sums in zip(names.items(), row_sums([leaves[k] for k in names]), strict=True):
         _check_own_state(name, leaves[k], decay.get(k), clocks.get(name), own)
-        is_rounded = needs_widening(leaves[k]) and own.rounding_step is not None
-        seed = combine_seeds(own.rounding_step, k) if is_rounded else None
+        seed = combine_seeds(own.rounding_step, k) if needs_widening(leaves[k]) else None
         tables[k] = Table(leaves[k], sums, weights[k], clocks.get(name), seed)
 
     step = SparseStep(trace, split, tables)

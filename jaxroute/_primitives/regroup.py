@@ -1,13 +1,13 @@
 """Dispatch and combine: rows go to slots and back, and their gradients retrace the moves."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, keep_rows
 from jaxroute._core.derivatives import with_rule
-from jaxroute._core.rows import set_rows, take_rows
+from jaxroute._primitives.rows import set_rows, take_rows
 
 
 class Placement(NamedTuple):
@@ -17,11 +17,10 @@ class Placement(NamedTuple):
     which a function is as well behaved as on the data, and whose result goes nowhere.
     """
 
-    item_of: jax.Array
-    real: jax.Array
-    slot_of: jax.Array
-    """`[rows, k]`, as is `placed`."""
-    placed: jax.Array
+    item_of: Annotated[jax.Array, "int32[*slots]"]
+    real: Annotated[jax.Array, "bool[*slots]"]
+    slot_of: Annotated[jax.Array, "int32[rows, k]"]
+    placed: Annotated[jax.Array, "bool[rows, k]"]
 
     @classmethod
     def of(cls, item_of: jax.Array, real: jax.Array, placed: jax.Array) -> "Placement":

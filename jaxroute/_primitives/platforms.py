@@ -8,16 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxroute._core.sharding import may_be_split
-
-
-def on_cpu(tactic: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
-    """Runs `tactic` where the program is compiled for CPUs, whatever the default backend is."""
-    has_bfloat16 = any(jax.typeof(leaf).dtype == jnp.bfloat16 for leaf in jax.tree.leaves(operands))
-    if has_bfloat16 and jax.__version_info__ < (0, 12):
-        # There, a loop converts the whole of a bfloat16 array to read or write one slice of it.
-        return otherwise(*operands)
-    return lax.platform_dependent(*operands, cpu=tactic, default=otherwise)
+from jaxroute._mesh.sharding import may_be_split
 
 
 def on_one_cpu(tactic: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
@@ -28,7 +19,7 @@ def on_one_cpu(tactic: Callable[..., Any], otherwise: Callable[..., Any], *opera
     """
     if may_be_split(operands):
         return otherwise(*operands)
-    return on_cpu(tactic, otherwise, *operands)
+    return lax.platform_dependent(*operands, cpu=tactic, default=otherwise)
 
 
 def any_along(flags: jax.Array, axes: tuple[int, ...]) -> jax.Array:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jaxroute._core.arrays import PyTree, keep_rows, select_rows
-from jaxroute._core.sharding import (
+from jaxroute._mesh.sharding import (
     AxisNames,
     axes_of,
     replicate,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxroute._core.arrays import accumulator_dtype, is_static
-from jaxroute._core.sharding import (
+from jaxroute._mesh.sharding import (
     axes_of,
     may_be_split,
     partitioned,

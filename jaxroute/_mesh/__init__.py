@@ -1,0 +1,1 @@
+"""All that the rest knows of meshes."""
