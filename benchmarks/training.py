@@ -1,6 +1,7 @@
 """Donated training steps through each interface, as contenders."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -94,16 +95,22 @@ def with_linen(
 
 
 def with_nnx(
-    table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any], layer: str, **options: Any
+    table: jax.Array,
+    loss: Loss,
+    tx: Any,
+    batches: Sequence[Any],
+    layer: str,
+    *,
+    split: bool = False,
+    **options: Any,
 ) -> Entry:
-    """The NNX layer of that name, with `nnx.Optimizer`, under `nnx.jit`."""
+    """The NNX layer of that name, and `nnx.Optimizer`, under `nnx.jit` or split for `jax.jit`."""
 
     def build() -> Contender:
         from flax import nnx
 
         import jaxroute.nnx
 
-        @nnx.jit(donate_argnums=(0, 1))
         def update(model: Any, optimizer: Any, batch: Any) -> Any:
             value, grads = jaxroute.nnx.sparse_value_and_grad(
                 lambda model: loss(lambda _, ids: model(ids), batch)
@@ -115,12 +122,27 @@ def with_nnx(
             *table.shape, embedding_init=lambda *_: jnp.copy(table), rngs=nnx.Rngs(0), **options
         )
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-        measured = compile_measured(update, model, optimizer, batches[0])
-        return _contender(
-            lambda batch: update(model, optimizer, batch),
-            batches,
-            lambda: model.embedding[...],
-            measured,
-        )
+        if not split:
+            jitted = nnx.jit(update, donate_argnums=(0, 1))
+            measured = compile_measured(jitted, model, optimizer, batches[0])
+            whole = partial(jitted, model, optimizer)
+            return _contender(whole, batches, lambda: model.embedding[...], measured)
+
+        graph, state = nnx.split((model, optimizer))
+        arrays, structure = jax.tree.flatten(state)
+
+        @partial(jax.jit, donate_argnums=0)
+        def on_arrays(arrays: Any, batch: Any) -> Any:
+            nodes = nnx.merge(graph, structure.unflatten(arrays))
+            value = update(*nodes, batch)
+            return jax.tree.leaves(nnx.state(nodes)), value
+
+        def step(batch: Any) -> Any:
+            nonlocal arrays
+            arrays, value = on_arrays(arrays, batch)
+            return value
+
+        measured = compile_measured(on_arrays, arrays, batches[0])
+        return _contender(step, batches, lambda: arrays[0], measured)
 
     return build

@@ -159,6 +159,10 @@ CASES |= {
     for name in ("embed_id", "embed_bag", "embed_bag_offsets")
 }
 
+every_float64_case = pytest.mark.parametrize(
+    "case", [pytest.param(case, id=name) for name, case in CASES.items() if not case.form]
+)
+"""Kernels take no float64, so their cases would only repeat the others."""
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 

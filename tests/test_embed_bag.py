@@ -231,6 +231,7 @@ def test_narrow_integer_table():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("form", ["padded", "offsets", "last_offset"])
+@pytest.mark.thorough
 def test_export_with_symbolic_lengths_and_offsets(mode, form):
     def step(ids, offsets):
         options = {"offsets": offsets, "include_last_offset": form == "last_offset"}

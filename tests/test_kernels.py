@@ -167,6 +167,7 @@ def test_many_python_threads_at_once():
         assert_same(list(pool.map(run, batches)), expected)
 
 
+@pytest.mark.thorough
 def test_fuzzing_with_bounds_checks():
     result = python("-m", "tests.kernel_worker", "fuzz", "overrun", NUMBA_BOUNDSCHECK=1)
     assert result.stdout == "survived\n", result.stderr

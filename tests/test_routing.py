@@ -53,6 +53,7 @@ def loads(rng, shape):
 
 @pytest.mark.parametrize("rows", [3, 37])
 @pytest.mark.parametrize(("op", "k"), [(by_route, None), (by_route, 2), (by_switch_rows, None)])
+@pytest.mark.thorough
 def test_any_load_matches_running_everything(op, k, rows, every_tactic):
     def step(op):
         return jax.jit(lambda ids, *args: value_and_pullback(lambda d: op(ids, *d), *args))

@@ -45,6 +45,7 @@ class NnxModel(nnx.Module):
 
 
 @both_axis_types
+@pytest.mark.thorough
 def test_nnx_model_with_sharding_metadata(axis_type):
     @nnx.jit
     def step(model, optimizer, ids):
@@ -82,6 +83,7 @@ class LinenModel(linen.Module):
 
 
 @both_axis_types
+@pytest.mark.thorough
 def test_linen_model_with_sharding_metadata(axis_type):
     tx = sparse.lazy(optax.sgd(0.1, momentum=0.9))
 

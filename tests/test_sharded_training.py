@@ -72,6 +72,7 @@ def placed(tx, layout, rows=16):
         pytest.param(sparse.rowwise_adagrad(0.1), bag_loss, LAYOUTS["columns"], id="bags-columns"),
     ],
 )
+@pytest.mark.thorough
 def test_sparse_step_stays_sharded_and_moves_no_table(tx, loss, layout, axis_type):
     step = jax.jit(stepper(tx, loss), donate_argnums=(0, 1))
     with jax.set_mesh(cpu_mesh(axis_type)):
@@ -137,6 +138,7 @@ def test_dense_gradient_of_few_ids_moves_no_shard_of_the_table():
 
 @pytest.mark.parametrize("spread", ["pmap", "shard_map", "shard_map_unchecked"])
 @pytest.mark.parametrize("bad_id", [False, True])
+@pytest.mark.thorough
 def test_replicas_stay_equal_with_pmean(spread, bad_id):
     def step(params, state, ids):
         if spread == "shard_map":
@@ -213,6 +215,7 @@ def test_one_export_of_the_sparse_step_serves_every_platform():
     assert_close(exported.call(*args), on_one_device(ADAM, bag_loss))
 
 
+@pytest.mark.thorough
 def test_two_processes_match_one(tmp_path):
     pytest.importorskip("orbax.checkpoint")
     from tests import distributed_worker

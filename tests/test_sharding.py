@@ -40,6 +40,7 @@ def test_batch_sharded(case, axis_type):
 
 @every_case
 @pytest.mark.parametrize("split", ["ids", "rows"])
+@pytest.mark.thorough
 def test_only_one_argument_sharded_and_no_mesh_set(case, split):
     ids, (rows, params) = inputs(case)
     if case is CASES["masked_scan"]:
@@ -112,6 +113,7 @@ def with_parameters(specs):
     ),
 )
 @both_axis_types
+@pytest.mark.thorough
 def test_parameters_sharded_too(name, spec, axis_type):
     case = CASES[name]
     ids, (rows, params) = inputs(case)
@@ -175,6 +177,7 @@ def test_a_device_with_no_rows_to_run_poisons_no_gradient(tactic):
 
 
 @pytest.mark.parametrize("tactic", ["small", "large"])
+@pytest.mark.thorough
 def test_any_row_function_with_the_batch_on_every_explicit_axis(tactic):
     @forced(tactic)
     def loss(w, ids, x):

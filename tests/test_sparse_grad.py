@@ -89,6 +89,7 @@ def test_cond_whose_predicate_is_vmapped(lookup):
     st.lists(st.sampled_from(list(WRAPPERS)), min_size=2, max_size=3, unique=True),
     st.integers(0, 2**32),
 )
+@pytest.mark.thorough
 def test_random_programs(lookup, wrappers, seed):
     check_program(lookup, wrappers, seed)
 
@@ -208,6 +209,7 @@ def test_a_branch_for_another_platform_is_not_compiled():
 
 @pytest.mark.parametrize("check", [jax.checking_leaks, lambda: jax.debug_nans(True)])
 @pytest.mark.parametrize("disable_jit", [False, True])
+@pytest.mark.thorough
 def test_a_step_is_quiet_under_jax_s_checks(check, disable_jit):
     def loss(params):
         return embed_bag([[0, -1]], params["embedding"], ignore_label=-1).sum(), ("x", params)

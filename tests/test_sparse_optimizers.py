@@ -275,6 +275,7 @@ PARTS = st.one_of(
 )
 
 
+@pytest.mark.thorough
 def test_random_optimizers_match_dense_training_or_are_refused():
     outcomes = []
 
@@ -489,6 +490,7 @@ LOSSES = {
         ("rowwise_adagrad", "bag", 64),
     ],
 )
+@pytest.mark.thorough
 def test_temporaries_do_not_grow_with_the_table(name, loss_name, count, dtype):
     tx = sparse.lazy(ROW_WISE[name])
 
@@ -520,6 +522,7 @@ def factorization(array, rows):
 
 
 @pytest.mark.parametrize("name", ["adamw", "clipping"])
+@pytest.mark.thorough
 def test_large_batches_give_the_same_result(name):
     rng, tx = np.random.default_rng(0), ROW_WISE[name]
     params = factorization(lambda *shape: jnp.asarray(normal(rng, *shape)) / 4, 9000)

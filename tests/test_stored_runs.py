@@ -68,6 +68,7 @@ def recorded(path):
 
 @pytest.mark.parametrize("interface", INTERFACES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.thorough
 def test_format_1(interface, name, folder, tmp_path):
     (tx, dtype), path = OPTIMIZERS[name], folder / f"{interface}_{name}"
     run = INTERFACES[interface](tx, dtype)

@@ -1,5 +1,6 @@
 """Every op under every transform, against its NumPy loop."""
 
+import functools
 import re
 
 import jax
@@ -14,7 +15,8 @@ from jax.test_util import check_grads
 import jaxroute
 from jaxroute._core import derivatives
 from jaxroute._core.jaxprs import all_equations
-from tests.cases import BATCH, CASES, every_case, inputs, loop_gradient, loss_of
+from jaxroute._primitives.forms import named_form
+from tests.cases import BATCH, CASES, every_case, every_float64_case, inputs, loop_gradient, loss_of
 from tests.helpers import assert_close, spec
 
 
@@ -35,14 +37,16 @@ def test_eager_and_jit_match_the_loop(case):
         assert_close(wrap(jax.grad(loss_of(case), 1))(ids, data), gradient)
 
 
-@every_case
+@every_float64_case
+@pytest.mark.thorough
 def test_second_order_in_both_modes(case, x64):
     ids, data = inputs(case)
     fn = jax.jit(lambda data: jax.tree.map(jnp.sin, case.op(ids, *data)))
     check_grads(fn, (cast(data, jnp.float64),), order=2, modes=("fwd", "rev"), eps=1e-6)
 
 
-@every_case
+@every_float64_case
+@pytest.mark.thorough
 def test_jacfwd_and_hessian(case, x64):
     ids, data = inputs(case)
     flat, unflatten = ravel_pytree(cast(data, jnp.float64))
@@ -62,6 +66,7 @@ def test_jacfwd_and_hessian(case, x64):
 
 @every_case
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=["ids", "data", "both"])
+@pytest.mark.thorough
 def test_vmap_inside_and_outside_grad(case, in_axes):
     first, second = inputs(case, 0), inputs(case, 1)
     second = tuple(b if axis == 0 else a for a, b, axis in zip(first, second, in_axes, strict=True))
@@ -98,6 +103,7 @@ def test_scan_and_remat(case):
 
 
 @every_case
+@pytest.mark.thorough
 def test_second_derivative_through_a_scan(case):
     ids, data = inputs(case)
 
@@ -111,6 +117,19 @@ def test_second_derivative_through_a_scan(case):
         return jax.jit(lambda data: jax.jvp(jax.grad(loss), (data,), (data,))[1])(data)
 
     assert_close(curvature(scanned), curvature(lambda data: 2 * loss_of(case)(ids, data)))
+
+
+@pytest.mark.parametrize("case", [CASES["embed_id_kernel"], CASES["embed_bag_kernel"]])
+def test_kernels_have_the_derivatives_that_xla_has(case):
+    ids, data = inputs(case)
+
+    def derivatives(data):
+        loss = functools.partial(loss_of(case), ids)
+        return jax.jacfwd(loss)(data), jax.hessian(loss)(data), jax.jacrev(jax.grad(loss))(data)
+
+    with_kernels = jax.jit(derivatives)(data)
+    with named_form("inline"):
+        assert_close(with_kernels, jax.jit(derivatives)(data))
 
 
 @every_case
@@ -146,6 +165,7 @@ def test_export_with_a_symbolic_batch(case):
 
 @every_case
 @pytest.mark.parametrize("disable_jit", [False, True])
+@pytest.mark.thorough
 def test_debug_nans_is_quiet_on_good_input(case, disable_jit):
     ids, data = inputs(case)
     with jax.debug_nans(True), jax.disable_jit(disable_jit):
@@ -205,6 +225,7 @@ def test_new_values_do_not_compile_again(case, caplog):
 
 @every_case
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.thorough
 def test_results_and_gradients_keep_the_dtype(case, dtype):
     ids, data = inputs(case)
     out, gradient = jax.jit(

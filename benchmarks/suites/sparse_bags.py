@@ -80,7 +80,10 @@ def bag_step(
     ours = {"plain": training.plain(tables, lookup, loss, tx, batches)}
     if flax:
         ours["Linen"] = training.with_linen(tables[0], loss, tx, batches, "EmbedBag", mode="sum")
-        ours["NNX"] = training.with_nnx(tables[0], loss, tx, batches, "EmbedBag", mode="sum")
+        for name, split in [("NNX", False), ("NNX split", True)]:
+            ours[name] = training.with_nnx(
+                tables[0], loss, tx, batches, "EmbedBag", split=split, mode="sum"
+            )
     return Contest(
         f"Adagrad step, {size}, {count:,} bags of {length}, {law} ids",
         ours,

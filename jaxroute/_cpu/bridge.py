@@ -1,7 +1,6 @@
 """Numba functions as XLA custom calls: no C++, no callback and no GIL."""
 
 import functools
-import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -28,9 +27,9 @@ from jaxroute._cpu.memory import (
 Body = Callable[[int, int, int], None]
 """`body(frame, part, parts)`. Parts run in any order, on any threads."""
 
-# Waking a thread takes about as long as moving this many values does.
-LEAST_VALUES_PER_PART = 2**15
-MOST_PARTS = 64
+# Below this many values, the work is done in the time that it takes to wake a thread.
+LEAST_SHARED_VALUES = 2**18
+VALUES_PER_PART, MOST_PARTS = 2**16, 64
 
 _registered: dict[str, Any] = {}
 _registering = threading.Lock()
@@ -38,7 +37,7 @@ _registering = threading.Lock()
 
 def parts_for(values: int) -> int:
     """Into how many parts to cut work on that many values, whatever the number of threads."""
-    return min(math.ceil(values / LEAST_VALUES_PER_PART), MOST_PARTS)
+    return min(values // VALUES_PER_PART, MOST_PARTS) if values >= LEAST_SHARED_VALUES else 1
 
 
 def call_kernel(

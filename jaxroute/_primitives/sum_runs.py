@@ -22,11 +22,13 @@ Reduction = Literal["add", "max"]
 
 # Below this many looked-up values, XLA's own code is as fast and needs no Numba.
 LEAST_KERNEL_VALUES = 2**15
+# XLA gathers and scatters narrower rows than this faster than a kernel does.
+LEAST_MOVED_WIDTH = 8
 # This many gathers fuse into one pass over the result. More only lengthen compilation.
 GATHERS_PER_PASS = 8
 # With fewer members than one for this many rows, clearing the result is nearly all the work. XLA
 # can often skip that, by adding its scatter straight into a running total.
-MOST_ROWS_PER_MEMBER = 16
+MOST_ROWS_PER_MEMBER = 8
 
 
 def sum_runs(
@@ -77,18 +79,14 @@ def spread_runs(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
 
 
 def _may_use_kernel(runs: Runs, values: jax.Array, row_shape: Any, dtype: np.dtype) -> bool:
-    dtypes = {
-        values.dtype,
-        np.dtype(dtype),
-        *([] if runs.weights is None else [runs.weights.dtype]),
-    }
-    return (
-        dtypes <= KERNEL_FLOATS
-        and 0 not in runs.shape
-        and may_use_kernel(
-            (runs, values), lambda: runs.indices.size * math.prod(row_shape) >= LEAST_KERNEL_VALUES
-        )
-    )
+    def is_worthwhile() -> bool:
+        width = math.prod(row_shape)
+        is_wide_or_summed = width >= LEAST_MOVED_WIDTH or not runs.each_alone
+        return is_wide_or_summed and runs.indices.size * width >= LEAST_KERNEL_VALUES
+
+    dtypes = {np.dtype(dtype), *(x.dtype for x in (values, runs.weights) if x is not None)}
+    has_runs = 0 not in runs.shape
+    return dtypes <= KERNEL_FLOATS and has_runs and may_use_kernel((runs, values), is_worthwhile)
 
 
 def _identity(reduction: Reduction, dtype: np.dtype) -> np.ndarray:
@@ -200,11 +198,14 @@ def _sum_on_cpu(runs: Runs, rows: jax.Array, *, result_types: Any, **options: An
 
 
 def _spread_on_cpu(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.Array:
-    if not is_large(runs.indices.size * MOST_ROWS_PER_MEMBER >= result_types.shape[0]):
+    size, width = result_types.shape[0], math.prod(result_types.shape[1:])
+    if not is_large(
+        width >= LEAST_MOVED_WIDTH and runs.indices.size * MOST_ROWS_PER_MEMBER >= size
+    ):
         return _spread_in_xla(runs, per_run, result_types=result_types)
     from jaxroute._cpu import sum_runs as kernels
 
-    ((ids, transposed),) = transpose_runs([runs.members()], [result_types.shape[0]])
+    ((ids, transposed),) = transpose_runs([runs.members()], [size])
     return kernels.sum_into_table(ids, transposed, per_run, result_types)
 
 
