@@ -5,6 +5,7 @@ from typing import Any
 
 HEADLINES = {
     "Adam step, 1M rows": "Adam step, 1,000,000x64, 8,192 zipf ids, plain",
+    "Adagrad step on bags": "Adagrad step, 1,000,000x64, 2,048 bags of 32, zipf ids, plain",
     "embed_bag": "embed_bag, 4,096 bags of 40, padded, zipf ids",
     "embed_id": r"embed_id f\+b, 30,000x128, 15,000 zipf ids",
     "multiplex, 64 candidates": r"multiplex f\+b, 64 x .*",

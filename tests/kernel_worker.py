@@ -29,8 +29,8 @@ def training(width=40, dtype=jnp.float32):
         return optax.apply_updates(params, updates), state, jax.grad(loss)(params, ids, offsets)
 
     rng = np.random.default_rng(0)
-    table = rng.standard_normal((3000, width), np.float32).astype(dtype)
-    return step, table, (rng.zipf(1.2, (1000, 9)) % 3000).astype(np.int32)
+    table = rng.standard_normal((7000, width), np.float32).astype(dtype)
+    return step, table, (rng.zipf(1.2, (1000, 9)) % 7000).astype(np.int32)
 
 
 def digest():

@@ -149,7 +149,7 @@ def test_where_numba_can_t_serve_xla_does(setting):
     result = python(
         "-c",
         "import numpy as np, jaxroute\n"
-        "print(jaxroute.embed_id(np.zeros(2**15, int), np.float16([[3]])).max())",
+        "print(jaxroute.embed_id(np.zeros(2**12, int), np.float16([[3] * 8])).max())",
         **setting,
     )
     assert result.stdout == "3.0\n", result.stderr
@@ -187,7 +187,7 @@ def test_a_table_of_over_2_to_the_31_values():
 @pytest.mark.parametrize("op", [embed_id, embed_bag])
 def test_checkify_finds_a_bad_id_in_a_kernel(op):
     checked = jax.jit(
-        checkify.checkify(lambda ids: op(ids, jnp.ones((4, 4))), checkify.index_checks)
+        checkify.checkify(lambda ids: op(ids, np.ones((4, 4), "f")), checkify.index_checks)
     )
     with named_form("kernel"):
         assert kernels_in(checked.lower(jnp.array([0, 4])))
@@ -239,6 +239,55 @@ def test_a_step_is_one_kernel_that_stores_no_rows_and_agrees_with_xla(tx, dtype,
         results.append(run)
     # The last bit of a float32 may decide which way a 16-bit value is rounded.
     assert_close(*results, max(float(jnp.finfo(dtype).eps), 1e-5))
+
+
+def test_hyperparameters_may_be_jax_scalars():
+    _, table, ids = kernel_worker.training()
+    params = [{"embedding": table}]
+    both = [sparse.rowwise_adagrad(rate) for rate in (0.5, jnp.float32(0.5))]
+    assert_same(*(jax.jit(step_of(tx, bags_loss))(params, tx.init(params), ids) for tx in both))
+
+
+@pytest.mark.parametrize("prepare", [lambda t: t.astype(jnp.bfloat16), lambda t: t * 8.0])
+@pytest.mark.parametrize("op", [embed_id, embed_bag])
+def test_a_table_is_not_cast_or_scaled_whole_for_a_few_lookups(op, prepare):
+    def loss(params, ids):
+        return jnp.sin(op(ids, prepare(params[0]["embedding"]))).sum()
+
+    tx = sparse.rowwise_adagrad(0.1)
+    args = arguments(tx, rows=10**6)
+    assert temporary_bytes(step_of(tx, loss), *args, donate_argnums=(0, 1)) < 10**7
+    assert temporary_bytes(loss, args[0], args[2]) < 10**7
+
+
+def test_applying_updates_in_a_cond_copies_no_table():
+    tx = sparse.rowwise_adagrad(0.1)
+
+    def step(params, state, ids):
+        value, grads = sparse.value_and_grad(bags_loss)(params, ids)
+        updates, state = tx.update(grads, state, params)
+        return jax.lax.cond(
+            value < 9, lambda: optax.apply_updates(params, updates), lambda: params
+        ), state
+
+    assert temporary_bytes(step, *arguments(tx, rows=10**6), donate_argnums=(0, 1)) < 10**7
+
+
+def test_an_eager_update_holds_no_table():
+    tx, params = sparse.lazy(optax.sgd(1.0)), {"embedding": jnp.ones(3)}
+    updates, _ = tx.update(
+        sparse.grad(lambda p: p["embedding"][1])(params), tx.init(params), params
+    )
+    optax.apply_updates(params, updates)["embedding"].delete()
+    assert_same(optax.apply_updates(params, updates)["embedding"], [1, 0, 1])
+
+
+@pytest.mark.thorough
+def test_a_damaged_cache_is_compiled_around(tmp_path):
+    code = "import numpy as np, jaxroute; print(jaxroute.embed_bag([[0] * 2**15], np.ones((1, 1))))"
+    for _ in range(2):
+        assert python("-c", code, NUMBA_CACHE_DIR=tmp_path).stdout == "[[1.]]\n"
+        assert [path.write_bytes(b"") for path in tmp_path.rglob("*.nbc")]
 
 
 def test_reading_the_updates_copies_no_table():

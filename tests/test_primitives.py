@@ -203,7 +203,15 @@ def every_operation(id_, x, rows, shared):
         ),
         *(x.astype(jnp.bfloat16), x.astype(jnp.float16), (x > 0).astype(jnp.float32)),
         lax.select_n((column & 1).astype(jnp.int32) * 2, x, -x, y),
-        *(x.max(), y.min(), (x > 2).any(), (y > -9).all(), n.sum(), jnp.full_like(x, y.max())),
+        *(
+            x.max(),
+            y.min(),
+            (x > 2).any(),
+            (y > -9).all(),
+            (y > 3).max(),
+            n.sum(),
+            jnp.full_like(x, y.max()),
+        ),
     ]
     one = abs(y).max() / 4
     rounded = [x / y, x / one, x**3, x**-2, jnp.sqrt(x), lax.rsqrt(x), y.sum(), y.prod()]

@@ -49,6 +49,7 @@ ROW_WISE = {
     "by_position": stateless(lambda g: (g.T * jnp.arange(len(g)) * np.arange(len(g))).T),
     "by_column": stateless(lambda g: g * np.arange(3.0) if g.ndim == 2 else g),
     "transposed": stateless(lambda g: (g.T / (1 + abs(g.T).max(0))).T if g.ndim == 2 else g),
+    "madgrad": optax.contrib.madgrad(0.1),
     "radam": optax.radam(0.1),
     "schedule": optax.adam(optax.warmup_cosine_decay_schedule(0, 0.1, 1, 5)),
     "inject_hyperparams": optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(0.1, 0, 5)),

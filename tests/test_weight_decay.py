@@ -150,6 +150,8 @@ def test_without_straight_decay_the_state_is_the_optimizer_s_own(tx):
         lambda u, p: u - 0.1 * jnp.clip(100 * p, -1, 1),
         lambda u, p: u - 0.1 * jnp.where(p > 0, p, 0),
         lambda u, p: u - jnp.where(p > 0, 0.1 * p, 0),
+        lambda u, p: (0.9 * p + u) - jnp.clip(0.9 * p + u, -1e-5, 1e-5) - p,
+        lambda u, p: jnp.maximum(0.9 * p + u, 0) + 0.5 * jnp.minimum(0.9 * p + u, 0) - p,
         lambda u, p: 0.5 * jnp.tanh(p + u) - 0.5 * p,
         lambda u, p: (0.9 * p + u) / abs(0.9 * p + u) - p,
     ],
@@ -159,10 +161,29 @@ def test_what_is_not_in_proportion_to_the_weights_does_not_catch_up(rule):
     assert_same(sparse.lazy(tx).init(params), tx.init(params))
 
 
-def test_a_limit_on_the_weights_holds_after_catching_up():
-    tx = then(adamw(0.1), lambda u, p: jnp.clip(p + u, 0.7, 5) - p)
+@pytest.mark.parametrize(
+    "rule", [lambda u, p: jnp.clip(p + u, 0.7, 5) - p, lambda u, p: jnp.maximum(u, -p)]
+)
+def test_a_limit_on_the_weights_holds_after_catching_up(rule):
+    tx = then(adamw(0.1), rule)
     lazy, dense = both_ways(tx, {"a": np.float32([1, 1, 4])}, [[0, 0]] * 9 + [[1, 2]])
     assert_close(lazy["a"][-1], dense["a"][-1])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda u, p: (
+            (p + u) / jnp.maximum(jnp.linalg.norm(p + u, axis=1, keepdims=True), 1e-12) - p
+        ),
+        lambda u, p: jnp.clip(u, 0, 1),
+    ],
+    ids=["unit_rows", "clip"],
+)
+def test_decay_that_a_limit_holds_back_is_not_owed(rule):
+    params = {"a": np.float32([[0.6, 0.8]] * 2)}
+    lazy, dense = both_ways(then(decayed_sgd(0.1), rule), params, [[0]] * 30 + [[1]])
+    assert_close(lazy["a"][-1, 1], dense["a"][-1, 1])
 
 
 def test_parameters_may_hold_none_or_be_only_types():

@@ -60,7 +60,7 @@ def _fingerprint(closed: Any, by_value: bool = True) -> Hashable:
             # What differs between two such calls is only the objects that hold their rules.
             number = add((eqn.primitive, inner, *operands))
         else:
-            number = add((eqn.primitive, _key(tuple(eqn.params.items())), *operands))
+            number = add((eqn.primitive, eqn.ctx, _key(tuple(eqn.params.items())), *operands))
         return [add((number, var.aval)) for var in eqn.outvars]
 
     results = walk(closed, range(len(entries)), apply, constant)
@@ -75,7 +75,7 @@ def _key(x: Any) -> Hashable:
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return _key(jax.random.key_data(x))
     if isinstance(x, float | complex | np.generic | np.ndarray | jax.Array):
-        return np.asarray(x).tobytes()
+        return np.asarray(x).dtype, np.asarray(x).tobytes()
     if dataclasses.is_dataclass(x) and type(x).__module__.startswith("jaxroute."):
         return _key(list(vars(x).values()))
     return x

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax.core
 from jax.extend.core import Literal, jaxprs_in_params, primitives
 
 # JAX's own annotations hide the shapes of an equation's variables.
 Equation: TypeAlias = Any
 Jaxpr: TypeAlias = Any
 
+COPIES = {"copy", "stop_gradient", "reshard", "sharding_constraint", "pvary"}
+"""The primitives whose result has its operand's values."""
 _CALLS = {
     primitives.jit_p: "jaxpr",
     primitives.remat_p: "jaxpr",
@@ -69,3 +72,14 @@ def walk(
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def is_computed(x: Any) -> bool:
+    """Whether the present trace computes `x`, as by a cast, rather than getting it as it is stored.
+
+    Tracers don't document where they come from, so a wrong False is possible. It only costs time.
+    """
+    while isinstance(x, jax.core.Tracer) and hasattr(x, "primal"):
+        x = getattr(x, "primal")  # noqa: B009
+    eqn = getattr(x, "parent", None) if isinstance(x, jax.core.Tracer) else None
+    return eqn is not None and eqn.primitive.name not in COPIES

@@ -47,6 +47,6 @@ def c_function(function: Any, signature: str) -> Any:
     compile_ = functools.partial(numba.cfunc, signature, error_model="numpy")
     try:
         return compile_(cache=True)(function)
-    except (RuntimeError, OSError):
-        # No folder is writable.
+    except Exception:
+        # No folder is writable, or a file in it is damaged. Any other fault comes up again.
         return compile_()(function)

@@ -64,7 +64,7 @@ _INTEGER = {name: _instruction(name) for name in ("add", "sub", "mul", "neg")} |
 _INTEGER |= {"shift_left": _shift("shl"), "shift_right_logical": _shift("lshr")}
 _BY_KIND = {
     "f": _FLOAT,
-    "b": _BITS | _comparisons("icmp_unsigned"),
+    "b": _BITS | _comparisons("icmp_unsigned") | {"max": _BITS["or"], "min": _BITS["and"]},
     "i": _INTEGER
     | _comparisons("icmp_signed")
     | {"max": _intrinsic("smax"), "min": _intrinsic("smin")},

@@ -67,6 +67,9 @@ def translate(jaxpr: Any, width: int) -> Translation:
         if keeps_order or name in REDUCTIONS or (name == "transpose" and len(long_axes) < 2):
             if math.prod(eqn.invars[0].aval.shape) == size:
                 return operands[:1]
+            dtype = str(aval.dtype)
+            if name in REDUCTIONS and not can_emit(REDUCTIONS[name], [dtype], dtype, is_row=True):
+                raise UntranslatableError
             return [add(name if name in REDUCTIONS else "spread", aval, operands)]
         if name == "iota" and long_axes == [eqn.params["dimension"]] and aval.dtype.kind in "iu":
             return [add("column", aval)]

@@ -28,10 +28,10 @@ from jaxroute._cpu.tiles import LANES
 
 
 class Program(NamedTuple):
-    """A rule and its buffers, which are the floats, then one for each of `places`.
+    """A rule and its buffers, one for each of `places`.
 
-    A place is "table" (indexed by id), "slot" or "shared", with whether its entries are rows.
-    Argument 0 is the id, argument 1 the sum, and argument `k + 1` is in buffer `k`.
+    A place is "table" (indexed by id), "slot", "shared" or "floats", with whether its entries are
+    rows. The rule's arguments are the id, the sum, and then the first of the buffers.
     """
 
     width: int
@@ -63,7 +63,7 @@ class _Row:
         self.sums: Any = None
 
     def index(self, buffer: int, column: Any) -> Any:
-        place, is_row = self.program.places[buffer - 1]
+        place, is_row = self.program.places[buffer]
         if not is_row:
             return self._rows[place]
         return self.builder.add(
@@ -105,7 +105,9 @@ class _Row:
         if name == "argument":
             return self._argument(option, column, lanes)
         if name == "float":
-            return self.spans[0].load(WORD(option), is_constant=True)
+            return self.spans[self.program.places.index(("floats", False))].load(
+                WORD(option), is_constant=True
+            )
         if name == "constant":
             return decode(builder, builder.bitcast(ir.IntType(8 * size)(option), stored), dtype)
         if name == "column":
@@ -127,9 +129,9 @@ class _Row:
         if position == 1:
             span, first = self.sums
             return span.load(self.builder.add(first, column), lanes)
-        is_shared = self.program.places[position - 2][0] == "shared"
-        index = self.index(position - 1, column)
-        return self.spans[position - 1].load(index, lanes, is_constant=is_shared)
+        buffer = position - 2
+        is_shared = self.program.places[buffer][0] == "shared"
+        return self.spans[buffer].load(self.index(buffer, column), lanes, is_constant=is_shared)
 
     def _reduce(self, instruction: Instruction) -> Any:
         builder, (operand,), dtype = self.builder, instruction.operands, instruction.dtype
@@ -172,7 +174,7 @@ class _Row:
     def write(self, column: Any, lanes: int | None) -> None:
         """Writes the results that are rows, or with None those that are scalars."""
         value, places = self.values_at(column, lanes), self.program.places
-        writes = [w for w in self.program.writes if places[w[0] - 1][1] == bool(lanes)]
+        writes = [w for w in self.program.writes if places[w[0]][1] == bool(lanes)]
         # Every read of these columns comes before any write.
         results = [value(k) for _, k, _ in writes]
         for (buffer, _, adds), result in zip(writes, results, strict=True):
@@ -213,7 +215,7 @@ def clear_slot(_: Any, spans: Any, slot: Any, text: Any) -> Any:
     def emit_zeros(context: Any, builder: Any, _: Any, args: Any) -> None:
         program = Program.from_text(text.literal_value)
         for span, (place, is_row) in zip(
-            _spans(builder, spans, args[0])[1:], program.places, strict=True
+            _spans(builder, spans, args[0]), program.places, strict=True
         ):
             if place == "slot":
                 width = WORD(program.width if is_row else 1)
@@ -231,7 +233,7 @@ def prefetch_tables(_: Any, spans: Any, id_: Any, text: Any) -> Any:
     def emit_prefetches(context: Any, builder: Any, _: Any, args: Any) -> None:
         program = Program.from_text(text.literal_value)
         for span, (place, is_row) in zip(
-            _spans(builder, spans, args[0])[1:], program.places, strict=True
+            _spans(builder, spans, args[0]), program.places, strict=True
         ):
             if place == "table":
                 span.prefetch_row(args[1], program.width if is_row else 1)

@@ -27,7 +27,7 @@ def sum_run(
     at: int,
     width: int,
     tile: int,
-    how: str,
+    combining: str,
     mark_bad: bool,
 ) -> None:
     """Writes the result of one run to `out[at:at + width]`. From `width` on, all is static."""
@@ -35,7 +35,7 @@ def sum_run(
     for step in range((width + tile - 1) // tile):
         column = clamp(step * tile, 0, width - tile)
         # Minus zero is the one value that changes nothing that it is added to.
-        total, is_empty, is_bad = filled(-np.inf if how == "max" else -0.0, tile), True, False
+        total, is_empty, is_bad = filled(-np.inf if combining == "max" else -0.0, tile), True, False
         for member in range(clamp(start, 0, members), clamp(end, 0, members)):
             if step == 0:
                 prefetch_row(
@@ -43,8 +43,11 @@ def sum_run(
                 )
             row = index[member]
             if 0 <= row < size:
-                weight = weights[member] if how == "weigh" else 1.0
-                total, is_empty = combined(total, rows, row * width + column, weight, how), False
+                weight = weights[member] if combining == "weigh" else 1.0
+                total, is_empty = (
+                    combined(total, rows, row * width + column, weight, combining),
+                    False,
+                )
             elif mark_bad and row != NOWHERE:
                 is_bad = True
         if is_bad or is_empty:
@@ -62,8 +65,8 @@ def run_operands(runs: Any, rows: jax.Array) -> tuple[list[Any], str]:
 def sum_runs(runs: Any, rows: jax.Array, result: Any, reduction: str, mark_bad: bool) -> jax.Array:
     """See the primitive."""
     width, (operands, dtypes) = math.prod(rows.shape[1:]), run_operands(runs, rows)
-    how = "copy" if runs.each_alone else reduction
-    how, tile = how if runs.weights is None else "weigh", tile_width(width)
+    combining = "copy" if runs.each_alone else reduction
+    combining, tile = combining if runs.weights is None else "weigh", tile_width(width)
     dtypes += f" bool {result.dtype}"
     operands.append(runs.broken if mark_bad and runs.broken is not None else np.zeros(0, bool))
 
@@ -77,7 +80,9 @@ def sum_runs(runs: Any, rows: jax.Array, result: Any, reduction: str, mark_bad: 
             start, end = run * length, (run + 1) * length
             if len(bounds):
                 start, end = bounds[run], bounds[run + 1]
-            sum_run(rows, index, weights, start, end, out, run * width, width, tile, how, mark_bad)
+            sum_run(
+                rows, index, weights, start, end, out, run * width, width, tile, combining, mark_bad
+            )
             if len(broken) and broken[run]:
                 for column in range(width):
                     out[run * width + column] = np.nan
@@ -91,7 +96,7 @@ def sum_runs(runs: Any, rows: jax.Array, result: Any, reduction: str, mark_bad: 
 def sum_into_table(ids: jax.Array, runs: Any, rows: jax.Array, result: Any) -> jax.Array:
     """Zeros, with the sum of run `s` in row `ids[s]`. The ids ascend, and then are NOWHERE."""
     width, (operands, dtypes) = math.prod(result.shape[1:]), run_operands(runs, rows)
-    how, tile = "add" if runs.weights is None else "weigh", tile_width(width)
+    combining, tile = "add" if runs.weights is None else "weigh", tile_width(width)
     dtypes += f" int32 {result.dtype}"
 
     def sum_each_row(frame: int, part: int, parts: int) -> None:
@@ -112,7 +117,9 @@ def sum_into_table(ids: jax.Array, runs: Any, rows: jax.Array, result: Any) -> j
             if slot < len(ids) and ids[slot] == row:
                 start, end = bounds[slot], bounds[slot + 1]
                 slot += 1
-            sum_run(rows, index, weights, start, end, out, row * width, width, tile, how, False)
+            sum_run(
+                rows, index, weights, start, end, out, row * width, width, tile, combining, False
+            )
 
     parts = parts_for(runs.indices.size * width + result.size)
     return call_kernel(sum_each_row, [*operands, ids], [result], parts)[0]

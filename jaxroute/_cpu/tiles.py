@@ -63,18 +63,22 @@ _COMBINE = {
 
 
 @with_literals
-def combined(_: Any, tile: Any, span: Any, first: Any, weight: Any, how: Any) -> Any:
+def combined(_: Any, tile: Any, span: Any, first: Any, weight: Any, combining: Any) -> Any:
     """The tile, combined with the values of `span` from `first` on."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         source, weights = Span(builder, span, args[1]), splat(builder, args[3], tile.lanes)
         totals = cgutils.unpack_tuple(builder, args[0], len(tile.columns))
         values = [source.load(builder.add(args[2], WORD(c)), tile.lanes) for c in tile.columns]
-        combine = _COMBINE[how.literal_value]
+        combine = _COMBINE[combining.literal_value]
         pairs = zip(totals, values, strict=True)
         return cgutils.pack_array(builder, [combine(builder, *pair, weights) for pair in pairs])
 
-    return (tile(tile, span, types.int64, types.float32, how), emit) if are_literals(how) else None
+    return (
+        (tile(tile, span, types.int64, types.float32, combining), emit)
+        if are_literals(combining)
+        else None
+    )
 
 
 @with_literals

@@ -29,6 +29,19 @@ def has_nonzero(values: Any, first: int, width: int) -> bool:
     return column < width
 
 
+@inlined
+def has_nonzero_member(
+    values: Any, index: Any, weights: Any, start: int, end: int, width: int
+) -> bool:
+    """Tells a run whose members cancel from a run of zeros."""
+    found = False
+    for member in range(clamp(start, 0, len(index)), clamp(end, 0, len(index))):
+        row, has_weight = index[member], len(weights) == 0 or weights[member] != 0
+        if has_weight and 0 <= row < len(values) // width:
+            found |= has_nonzero(values, row * width, width)
+    return found
+
+
 def update_rows(
     sums: Any,
     tables: Sequence[jax.Array],
@@ -47,9 +60,9 @@ def update_rows(
     instructions, results, floats = translate(rule, width)
     places = [("table", math.prod(table.shape[1:]) > 1) for table in tables]
     places += [("shared", x.size > 1) for x in shared]
-    places += [("slot", math.prod(x.shape[1:]) > 1) for x in per_slot]
-    targets = [(1 + k, adds) for k, adds in writes]
-    targets += [(1 + len(tables) + len(shared) + k, False) for k in range(len(per_slot))]
+    places += [("floats", False), *(("slot", math.prod(x.shape[1:]) > 1) for x in per_slot)]
+    inputs = [*tables, *shared, np.array(floats, np.float32)]
+    targets = [*writes, *((len(inputs) + k, False) for k in range(len(per_slot)))]
     stores = [(buffer, k, adds) for (buffer, adds), k in zip(targets, results, strict=True)]
     program = Program(width, instructions, places, stores).to_text()
 
@@ -58,10 +71,10 @@ def update_rows(
     operands += [ids, skip_all, np.array([min(map(len, tables), default=2**31 - 1)], np.int32)]
     dtypes += " int32 bool int32"
     first_of_rule = len(operands)
-    operands += [np.array(floats, np.float32), *tables, *shared]
-    rule_dtypes = " ".join(str(x.dtype) for x in (*operands[first_of_rule:], *per_slot))
+    operands += inputs
+    rule_dtypes = " ".join(str(x.dtype) for x in (*inputs, *per_slot))
     first_of_own = len(operands) + len(per_slot)
-    how, tile = "add" if runs.weights is None else "weigh", tile_width(width)
+    combining, tile = "add" if runs.weights is None else "weigh", tile_width(width)
 
     def update_each_row(frame: int, part: int, parts: int) -> None:
         values, index, weights, bounds, ids, skip_all, size = buffers(frame, 0, dtypes)
@@ -74,16 +87,11 @@ def update_rows(
             if is_live:
                 prefetch_tables(spans, ids[clamp(slot + AHEAD, 0, slots - 1)], program)
                 start, end = bounds[slot], bounds[slot + 1]
-                sum_run(values, index, weights, start, end, scratch, at, width, tile, how, False)
+                sum_run(
+                    values, index, weights, start, end, scratch, at, width, tile, combining, False
+                )
                 if skip_zeros and not has_nonzero(scratch, at, width):
-                    # Members may cancel.
-                    is_live = False
-                    for member in range(clamp(start, 0, len(index)), clamp(end, 0, len(index))):
-                        row = index[member]
-                        if 0 <= row < len(values) // width and (
-                            how == "add" or weights[member] != 0
-                        ):
-                            is_live |= has_nonzero(values, row * width, width)
+                    is_live = has_nonzero_member(values, index, weights, start, end, width)
             if is_live:
                 apply_rule(spans, id_, slot, scratch, at, program)
             else:
@@ -94,6 +102,6 @@ def update_rows(
     scratch = jax.ShapeDtypeStruct((parts, width + CACHE_LINE // 2), np.float32)
     own = [*per_slot, jax.ShapeDtypeStruct(ids.shape, np.int32), scratch]
     written = [jax.ShapeDtypeStruct(tables[k].shape, tables[k].dtype) for k, _ in writes]
-    in_place = {first_of_rule + 1 + k: len(own) + n for n, (k, _) in enumerate(writes)}
+    in_place = {first_of_rule + k: len(own) + n for n, (k, _) in enumerate(writes)}
     outputs = call_kernel(update_each_row, operands, [*own, *written], parts, in_place)
     return outputs[len(own) :], outputs[: len(per_slot)], outputs[len(per_slot)]

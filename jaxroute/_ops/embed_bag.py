@@ -1,7 +1,7 @@
 """Lookup and reduction of bags of ids."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxroute._core.arrays import ArrayInput, accumulator_dtype, as_array, keep_rows, per_row
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import NOWHERE, Ids, as_integers, blank_rows, check_ids
+from jaxroute._core.jaxprs import is_computed
 from jaxroute._core.options import row_dtype
 from jaxroute._mesh.sharding import replicate
 from jaxroute._ops.embed_id import check_table
@@ -19,7 +20,6 @@ from jaxroute._ops.offsets import check_offsets, runs_between
 from jaxroute._primitives.rows import take_rows
 from jaxroute._primitives.runs import Runs
 from jaxroute._primitives.sum_runs import (
-    Reduction,
     any_member,
     reduce_members,
     spread_runs,
@@ -81,7 +81,8 @@ def embed_bag(
     if dtype is None and mode == "sum" and _is_narrow_integer(table.dtype):
         dtype = jnp.int32
     dtype = row_dtype("embed_bag", dtype, table)
-    return _embed_bag(checked, table, weights, starts, mode, bool(include_last_offset), dtype)
+    options = mode, bool(include_last_offset), dtype, is_computed(table)
+    return _embed_bag(checked, table, weights, starts, *options)
 
 
 def _is_narrow_integer(dtype: np.dtype) -> bool:
@@ -120,7 +121,7 @@ def _check_operands(
         )
 
 
-@partial(jax.jit, static_argnames=("mode", "include_last_offset", "dtype"))
+@partial(jax.jit, static_argnames=("mode", "include_last_offset", "dtype", "computed"))
 @jax.named_scope("embed_bag")
 def _embed_bag(
     ids: Ids,
@@ -130,6 +131,7 @@ def _embed_bag(
     mode: Mode,
     include_last_offset: bool,
     dtype: np.dtype,
+    computed: bool,
 ) -> jax.Array:
     _check_operands(ids, table, weights, mode, dtype)
     bags = Runs(ids.row_index(table.shape[0]))
@@ -145,18 +147,18 @@ def _embed_bag(
     real = np.real(np.zeros((), wide)).dtype
     if weights is not None:
         weights = keep_rows(selected, weights.astype(real))
+    forward = partial(
+        _forward, reduction="max" if mode == "max" else "add", rows_are_computed=computed
+    )
     if mode in ("sum", "max"):
         backward = _sum_backward if mode == "sum" else _max_backward
-        forward = partial(_forward, dtype=dtype, reduction="add" if mode == "sum" else "max")
-        return with_rule(forward, backward, bags, (table, weights))
+        return with_rule(partial(forward, dtype=dtype), backward, bags, (table, weights))
 
     if weights is not None and mode == "sqrtn":
         # The scale cancels out, and this one keeps the squares from overflowing or vanishing.
         largest = bags.for_members(reduce_members(bags, abs(lax.stop_gradient(weights)), "max"))
         weights /= jnp.where(largest > 0, largest, 1)
-    sums = with_rule(
-        partial(_forward, dtype=wide, reduction="add"), _sum_backward, bags, (table, weights)
-    )
+    sums = with_rule(partial(forward, dtype=wide), _sum_backward, bags, (table, weights))
     shares = selected.astype(real) if weights is None else weights
     sizes = reduce_members(bags, shares if mode == "mean" else shares**2)
     good, divisor = _good(bags, table), jnp.where(sizes != 0, sizes, 1).astype(wide)
@@ -175,11 +177,9 @@ def _good(bags: Runs, table: jax.Array) -> jax.Array:
     return good if bags.broken is None else good & ~bags.broken
 
 
-def _forward(bags: Runs, data: TableAndWeights, dtype: np.dtype, reduction: Reduction) -> jax.Array:
+def _forward(bags: Runs, data: TableAndWeights, dtype: np.dtype, **options: Any) -> jax.Array:
     table, weights = data
-    return sum_runs(
-        bags._replace(weights=weights), table, dtype, reduction=reduction, mark_bad=True
-    )
+    return sum_runs(bags._replace(weights=weights), table, dtype, mark_bad=True, **options)
 
 
 def _sum_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> TableAndWeights:

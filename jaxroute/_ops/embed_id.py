@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxroute._core.arrays import ArrayInput, as_array
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import Ids, check_ids
+from jaxroute._core.jaxprs import is_computed
 from jaxroute._core.options import row_dtype
 from jaxroute._primitives.runs import Runs
 from jaxroute._primitives.sum_runs import spread_runs, sum_runs
@@ -43,7 +44,7 @@ def embed_id(
     """
     table = check_table("embed_id", table)
     checked = check_ids("embed_id", ids, table.shape[0], ignore_label, of="table rows")
-    return _embed_id(checked, table, row_dtype("embed_id", dtype, table))
+    return _embed_id(checked, table, row_dtype("embed_id", dtype, table), is_computed(table))
 
 
 def check_table(op: str, table: ArrayInput) -> jax.Array:
@@ -54,15 +55,12 @@ def check_table(op: str, table: ArrayInput) -> jax.Array:
     return table
 
 
-@partial(jax.jit, static_argnames="dtype")
+@partial(jax.jit, static_argnames=("dtype", "computed"))
 @jax.named_scope("embed_id")
-def _embed_id(ids: Ids, table: jax.Array, dtype: np.dtype) -> jax.Array:
+def _embed_id(ids: Ids, table: jax.Array, dtype: np.dtype, computed: bool) -> jax.Array:
     each_alone = Runs(ids.row_index(table.shape[0])[..., None])
-    return with_rule(partial(_forward, dtype=dtype), _backward, each_alone, table)
-
-
-def _forward(runs: Runs, table: jax.Array, dtype: np.dtype) -> jax.Array:
-    return sum_runs(runs, table, dtype, mark_bad=True)
+    forward = partial(sum_runs, dtype=dtype, mark_bad=True, rows_are_computed=computed)
+    return with_rule(forward, _backward, each_alone, table)
 
 
 def _backward(runs: Runs, table: jax.Array, cotangent: jax.Array) -> jax.Array:

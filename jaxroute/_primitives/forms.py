@@ -36,10 +36,10 @@ def may_use_kernel(operands: PyTree, is_worthwhile: Callable[[], bool]) -> bool:
         return False
     if may_be_split(leaves) or any(any(axes_of(x)) for x in leaves):
         return False
-    return is_large(is_worthwhile())
+    return counts_as_large(is_worthwhile())
 
 
-def is_large(by_size: bool) -> bool:
+def counts_as_large(by_size: bool) -> bool:
     """`by_size`, unless a form has been named."""
     return by_size if named_form.value is None else named_form.value != "inline"
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxroute._core.arrays import is_static, per_row
-from jaxroute._primitives.forms import is_large
+from jaxroute._primitives.forms import counts_as_large
 from jaxroute._primitives.platforms import on_one_cpu
 
 # Branching costs about as much per row as selecting among 16,384 values, and pays only where there
@@ -22,7 +22,7 @@ def pick_rows(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array
     if (
         is_static(target.size, row_size)
         and target.size * row_size > 0
-        and is_large(
+        and counts_as_large(
             count >= LEAST_BRANCHED_CANDIDATES and count * row_size >= LEAST_BRANCHED_VALUES
         )
     ):

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching
 from jaxroute._core.arrays import accumulator_dtype, is_static, per_row
 from jaxroute._core.ids import NOWHERE, blank_rows
 from jaxroute._mesh.sharding import axes_of, partitioned, vary_together
-from jaxroute._primitives.forms import KERNEL_FLOATS, Call, Move, is_large, may_use_kernel
+from jaxroute._primitives.forms import KERNEL_FLOATS, Call, Move, counts_as_large, may_use_kernel
 from jaxroute._primitives.group import transpose_runs
 from jaxroute._primitives.rows import sum_rows_into, take_rows
 from jaxroute._primitives.runs import Runs
@@ -22,8 +22,9 @@ Reduction = Literal["add", "max"]
 
 # Below this many looked-up values, XLA's own code is as fast and needs no Numba.
 LEAST_KERNEL_VALUES = 2**15
-# XLA gathers and scatters narrower rows than this faster than a kernel does.
-LEAST_MOVED_WIDTH = 8
+# XLA gathers and scatters narrower rows faster than a kernel does. It also scatters faster into a
+# table that stays in the cache, unless the rows are wide.
+LEAST_MOVED_WIDTH, LEAST_CACHED_WIDTH, MOST_CACHED_VALUES = 8, 48, 2**18
 # This many gathers fuse into one pass over the result. More only lengthen compilation.
 GATHERS_PER_PASS = 8
 # With fewer members than one for this many rows, clearing the result is nearly all the work. XLA
@@ -38,14 +39,20 @@ def sum_runs(
     *,
     reduction: Reduction = "add",
     mark_bad: bool = False,
+    rows_are_computed: bool = False,
 ) -> jax.Array:
     """`out[run] = sum(weight * rows[index] for its members)`, added in float32 or wider.
 
     An index out of range doesn't count, and a run without members is zero. With `mark_bad`, a run
     is NaN if it is broken or has such an index other than NOWHERE. With "max", NaN wins.
+    `rows_are_computed` is a hint; see `is_computed`.
     """
     result = jax.ShapeDtypeStruct((*runs.shape, *rows.shape[1:]), dtype)
     options = {"result_types": result, "reduction": reduction, "mark_bad": mark_bad}
+    sizes = runs.indices.size, rows.shape[0]
+    if rows_are_computed and is_static(*sizes) and sizes[0] < sizes[1]:
+        # Into one plain gather, XLA fuses what computes the rows, and does it for these alone.
+        return _sum_in_xla(runs, rows, in_one_gather=True, **options)
     if not _may_use_kernel(runs, rows, rows.shape[1:], dtype):
         return _sum_in_xla(runs, rows, **options)
     if mark_bad:
@@ -110,7 +117,13 @@ def _reduce_runs(runs: Runs, values: jax.Array, reduction: Reduction) -> jax.Arr
 
 
 def _sum_in_xla(
-    runs: Runs, rows: jax.Array, *, result_types: Any, reduction: Reduction, mark_bad: bool
+    runs: Runs,
+    rows: jax.Array,
+    *,
+    result_types: Any,
+    reduction: Reduction,
+    mark_bad: bool,
+    in_one_gather: bool = False,
 ) -> jax.Array:
     dtype = result_types.dtype
 
@@ -141,8 +154,9 @@ def _sum_in_xla(
         # A scatter takes its gather in, but before a reduction XLA stores all the rows. Passes
         # avoid that, but can't be transposed, as a sum that marks nothing may have to be.
         values = runs.indices.size * math.prod(rows.shape[1:])
-        may_loop = mark_bad and runs.bounds is None and is_static(values) and values > 0
-        if may_loop and is_large(values >= LEAST_KERNEL_VALUES):
+        may_loop = mark_bad and not in_one_gather and runs.bounds is None
+        may_loop = may_loop and is_static(values) and values > 0
+        if may_loop and counts_as_large(values >= LEAST_KERNEL_VALUES):
             totals = _reduce_in_passes(runs, rows, members, reduction)
         else:
             totals = _reduce_runs(runs, members(runs), reduction)
@@ -199,9 +213,8 @@ def _sum_on_cpu(runs: Runs, rows: jax.Array, *, result_types: Any, **options: An
 
 def _spread_on_cpu(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.Array:
     size, width = result_types.shape[0], math.prod(result_types.shape[1:])
-    if not is_large(
-        width >= LEAST_MOVED_WIDTH and runs.indices.size * MOST_ROWS_PER_MEMBER >= size
-    ):
+    least = LEAST_CACHED_WIDTH if size * width <= MOST_CACHED_VALUES else LEAST_MOVED_WIDTH
+    if not counts_as_large(width >= least and runs.indices.size * MOST_ROWS_PER_MEMBER >= size):
         return _spread_in_xla(runs, per_run, result_types=result_types)
     from jaxroute._cpu import sum_runs as kernels
 

@@ -175,6 +175,7 @@ def _update_in_one_kernel(
 ) -> Updated:
     from jaxroute._cpu import update_rows as kernels
 
+    assert not open_jaxpr(rule)[1], "a rule gets every array through its arguments"
     if sums.runs is None:
         each = jnp.arange(sums.ids.size + 1, dtype=jnp.int32)
         sums = sums._replace(runs=Runs(each[:-1], bounds=each))

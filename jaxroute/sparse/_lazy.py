@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
 import optax
 
 from jaxroute._core.arrays import PyTree
@@ -51,12 +52,14 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
                 "lazy outermost. To accumulate micro-batches, use jaxroute.sparse.add."
             )
         on_rows = partial(update_touched_rows, tx, extra_args=extra_args)
-        updates, state, updated = call_compiled(on_rows, updates, state, params)
-        if params is not None:
-            leaves, tree = jax.tree.flatten(updates, is_leaf=is_row_grad)
-            for k, table in enumerate(tree.flatten_up_to(params)):
-                if k in updated and isinstance(table, jax.Array):
-                    remember_sum(leaves[k], table, updated[k])
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(params)):
+            # Computed eagerly, the updated tables would be copies that nobody has asked for yet.
+            return call_compiled(lambda *args: on_rows(*args)[:2], updates, state, params)
+        updates, state, updated = on_rows(updates, state, params)
+        leaves, structure = jax.tree.flatten(updates, is_leaf=is_row_grad)
+        tables = structure.flatten_up_to(params)
+        for k, result in updated.items():
+            remember_sum(leaves[k], tables[k], result)
         return updates, state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.extend.random import define_prng_impl
 
 from jaxroute._core.arrays import accumulator_dtype, is_static
@@ -90,8 +91,10 @@ class RowGrad:
             )
         if isinstance(other, RowGrad):
             return _add(self, other)
-        table, result = vars(self).get("_known_sum", (None, None))
-        return result if other is table else _add_to(jnp.asarray(other), self)
+        table, trace, result = vars(self).get("_known_sum", (None, None, None))
+        if other is table and trace == get_opaque_trace_state():
+            return result
+        return _add_to(jnp.asarray(other), self)
 
     __radd__ = __add__
 
@@ -159,9 +162,10 @@ def remember_sum(update: RowGrad, table: jax.Array, result: jax.Array) -> None:
     """Makes `table + update` return `result`, for this very table and RowGrad object.
 
     That lets one kernel serve `tx.update` and `apply_updates`. A copy of either finds the same sum
-    the long way, and whichever way goes unused is dead code.
+    the long way, and whichever way goes unused is dead code. So does a sum inside a cond or a loop,
+    which may need the old table too.
     """
-    object.__setattr__(update, "_known_sum", (table, result))
+    object.__setattr__(update, "_known_sum", (table, get_opaque_trace_state(), result))
 
 
 def lookups_of(grad: RowGrad) -> Lookups:

@@ -4,9 +4,9 @@ Decay is a term `factor * weights` that goes straight into the update: through s
 factors that all rows share, but through no state. Dense training multiplies an idle row by
 `1 + slope` in each step, where `slope` is that term's factor in the end.
 
-A limit on the update or on the new weights, such as a clip, counts as letting decay through. It
-still acts on the step in which a row catches up. Any other dependence on the weights is unproved,
-and leaves a parameter with no catching up at all.
+A limit on the update or on the new weights, such as a clip, may let decay through. Whether it does
+depends on the row, so a weight catches up only if it would have. Any other dependence on the
+weights is unproved, and leaves a parameter with no catching up at all.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxroute._core.jaxprs import COPIES
 from jaxroute.sparse._optimizers.graph import (
     Step,
     Value,
@@ -24,7 +25,6 @@ from jaxroute.sparse._optimizers.graph import (
     known_zeros,
     reachable,
 )
-from jaxroute.sparse._optimizers.row_steps import COPIES
 from jaxroute.sparse._optimizers.update_trace import UpdateTrace
 
 _RECASTS = {*COPIES, "convert_element_type", "reduce_precision", "real", "imag", "complex"}
@@ -44,6 +44,7 @@ class Term(NamedTuple):
     """The operand that has the same slope, if the step only passes it on."""
     is_uneven: bool = False
     """Whether a factor differs from place to place, as a mask does."""
+    is_limited: bool = False
 
 
 class Decay(NamedTuple):
@@ -51,6 +52,15 @@ class Decay(NamedTuple):
 
     terms: dict[Value, Term]
     is_uneven: bool
+
+    @property
+    def limits(self) -> list[tuple[Value, Value]]:
+        """Pairs of values that are equal wherever a limit lets decay through."""
+        return [
+            (value, term.copy_of)
+            for value, term in self.terms.items()
+            if term.copy_of and value.step and value.step.name not in _RECASTS
+        ]
 
     def slope(self, compute: Callable[[Value], Any], dtype: Any) -> jax.Array:
         """This step's slope. `compute` gives the value of a scalar."""
@@ -93,6 +103,7 @@ class _Finder:
             x for x in (*trace.grads, *(old for old, new in pairs if old is not new)) if x.shape
         ]
         self.terms = {x: Term(k, 1, False) for k, x in enumerate(trace.params) if x.shape}
+        self._shapes = [x.shape for x in trace.params]
         self._from_gradients = array_descendants(steps, moving)
         self._data = self._from_gradients | array_descendants(steps, self.terms)
         self._noise = array_descendants(
@@ -135,6 +146,7 @@ class _Finder:
             bare=0,
             is_scaled=any(each.is_scaled for each in own.values()),
             is_uneven=any(each.is_uneven for each in own.values()),
+            is_limited=any(each.is_limited for each in own.values()),
         )
         if step.name in _RECASTS:
             return term._replace(copy_of=first)
@@ -144,11 +156,13 @@ class _Finder:
         if not self._unproved.isdisjoint(others):
             return None
         if step.name in _CLIPS:
-            is_limit = len(own) == 1 and first in self._from_gradients
-            return term._replace(copy_of=first) if is_limit else None
+            return self._limited(step, [x for x in own if x in self._from_gradients])
         if any(map(self._is_shifted, others)):
             return None
         if step.name in _SIGNS:
+            if merged.is_limited and len(self._from_gradients & own.keys()) > 1:
+                # A clip is then part of some other function, as in `x - clip(x)`.
+                return None
             pairs = zip(_SIGNS[step.name], step.operands, strict=True)
             return merged._replace(bare=sum(sign * own[x].bare for sign, x in pairs if x in own))
         if step.name != "select_n":
@@ -159,7 +173,15 @@ class _Finder:
         kept = [
             x for x in step.operands[1:] if x not in own or own[x].bare != -1 or own[x].is_scaled
         ]
-        return own[kept[0]]._replace(copy_of=kept[0]) if len(kept) == 1 and kept[0] in own else None
+        return self._limited(step, kept)
+
+    def _limited(self, step: Step, candidates: list[Value]) -> Term | None:
+        """The term of a step that passes its one candidate on, up to a limit."""
+        if len(candidates) != 1 or (term := self.terms.get(candidates[0])) is None:
+            return None
+        if {step.results[0].shape, candidates[0].shape} != {self._shapes[term.parameter]}:
+            return None
+        return term._replace(copy_of=candidates[0], is_limited=True)
 
     def _product(self, step: Step, merged: Term) -> Term | None:
         scaled, factor = _sorted_factors(step, self.terms)
@@ -170,8 +192,8 @@ class _Finder:
         # New weights times a clipped factor of their own, as under a maximum norm.
         if scaled in self.terms and self.terms[scaled].bare == 1 and scaled in self._from_gradients:
             steps = (x.step for x in array_ancestors([factor]) - array_ancestors([scaled]))
-            if any(step and step.name in (*_CLIPS, "select_n") for step in steps):
-                return self.terms[scaled]._replace(copy_of=scaled)
+            if any(each and each.name in (*_CLIPS, "select_n") for each in steps):
+                return self._limited(step, [scaled])
         return None
 
 

@@ -106,6 +106,8 @@ def trace(
         return step.results
 
     def select(*operands: Value) -> Value:
+        if len(set(operands[1:])) == 1:
+            return operands[1]
         return inline(jax.make_jaxpr(lax.select_n)(*(x.aval for x in operands)), operands)[0]
 
     leaves, structure = jax.tree.flatten(args)

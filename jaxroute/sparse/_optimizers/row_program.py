@@ -52,7 +52,7 @@ class RowProgram:
         shared: Sequence[jax.Array],
     ) -> list[jax.Array]:
         """Returns the outputs for row `id_`."""
-        known: dict[Slice, Any] = {Slice(value, None): value.given for value in self._literals}
+        known: dict[Slice, Any] = {Slice(value, None): value.literal for value in self._literals}
         known |= {Slice(value, None): x for value, x in zip(self.shared, shared, strict=True)}
         known |= rows
         for part in self._computed:

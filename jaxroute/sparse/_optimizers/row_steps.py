@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxroute._core.jaxprs import bind
+from jaxroute._core.jaxprs import COPIES, bind
 from jaxroute.sparse._optimizers.graph import Step
 
-COPIES = {"copy", "stop_gradient", "reshard", "sharding_constraint", "pvary"}
 ELEMENT_WISE = {
     *COPIES,
     *["add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"],

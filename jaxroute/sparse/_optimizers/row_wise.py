@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxroute._core.jaxprs import COPIES
 from jaxroute.sparse._optimizers.graph import Step, Value
-from jaxroute.sparse._optimizers.row_steps import COPIES, REDUCTIONS, operand_axes
+from jaxroute.sparse._optimizers.row_steps import REDUCTIONS, operand_axes
 
 
 class NotRowWiseError(Exception):

@@ -101,8 +101,9 @@ class SparseStep:
         (operand,), reduce = step.operands, REDUCTIONS[step.name]
         k, axis = self._split.rows[operand]
         within_row = without(axis, step.eqn.params["axes"])
-        program = RowProgram([Slice(operand, axis)])
-        done = self._for_each_row(k, program, lambda row, _: [reduce(row.results[0], within_row)])
+        done = self._for_each_row(
+            k, [Slice(operand, axis)], lambda row, _: [reduce(row.results[0], within_row)]
+        )
         (per_row_result,) = done.per_slot
         neutral = jnp.asarray(NEUTRAL[step.name], per_row_result.dtype)
         is_touched = per_row(done.ids != NOWHERE, per_row_result)
@@ -112,9 +113,7 @@ class SparseStep:
         """Runs the optimizer on table k's touched rows."""
         trace, (grad, _, weights, clock, seed) = self._trace, self._tables[k]
         positions = self._split.state_of[k]
-        program = RowProgram(
-            [Slice(trace.updates[k]), *(Slice(trace.new_state[p]) for p in positions)]
-        )
+        outputs = [Slice(trace.updates[k]), *(Slice(trace.new_state[p]) for p in positions)]
         written: list[tuple[Any, Write]] = [(trace.state[p].given, "set") for p in positions]
         now = clock and clock.now
         if now and decay:
@@ -132,7 +131,9 @@ class SparseStep:
             new = [] if row.weights is None else [updated_row(row.id, row.weights, update, seed)]
             return [*state, *(now or ()), *new, update]
 
-        done = self._for_each_row(k, program, finish, written, (now, seed))
+        done = self._for_each_row(
+            k, outputs, finish, written, (now, seed), decay.limits if decay else ()
+        )
         state, rest = done.tables[: len(positions)], done.tables[len(positions) :]
         lookups = vary_together(Lookups(done.ids, done.per_slot[0]))
         return TableResult(
@@ -145,15 +146,18 @@ class SparseStep:
     def _for_each_row(
         self,
         k: int,
-        program: RowProgram,
+        outputs: list[Slice],
         finish: Callable[[Row, Any], list[Any]],
         written: Sequence[tuple[Any, Write]] = (),
         extras: Any = None,
+        limits: Sequence[tuple[Value, Value]] = (),
     ) -> Updated:
-        """Runs `program` on rows that have caught up. `finish` gives what to write and to keep."""
+        """Computes `outputs` on rows that have caught up. `finish` gives what to write and keep."""
+        program = RowProgram([*outputs, *(Slice(value) for pair in limits for value in pair)])
         trace, (grad, sums, weights, clock, _) = self._trace, self._tables[k]
         own = [Slice(trace.grads[k]), *([] if weights is None else [Slice(trace.params[k])])]
         reads = {part: self._rows_first(part) for part in program.reads if part not in own}
+        moving = [own[0], *(part for part in reads if part.value in self._split.rows)]
         stamps = clock.at_last_touch if clock else ()
         # An array that is both read and written must be one operand, or XLA would copy it.
         arrays = [array for array, _ in written]
@@ -174,9 +178,15 @@ class SparseStep:
                 inputs[own[1]] = wide = widened(stored)
                 if now:
                     owed = now.over(Product(*(row_of[id(stamp)] for stamp in stamps)))
-                    inputs[own[1]] = wide * owed.astype(wide.dtype)
-                    catch_up = inputs[own[1]] - wide
-            return finish(Row(id_, program.run(id_, inputs, shared), stored, catch_up), extras)
+                    caught_up = wide * owed.astype(wide.dtype)
+                    if limits:
+                        idle = inputs | {part: jnp.zeros_like(inputs[part]) for part in moving}
+                        pairs = program.run(id_, idle, shared)[len(outputs) :]
+                        for limited, free in zip(pairs[::2], pairs[1::2], strict=True):
+                            caught_up = jnp.where(limited == free, caught_up, wide)
+                    inputs[own[1]], catch_up = caught_up, caught_up - wide
+            results = program.run(id_, inputs, shared)[: len(outputs)]
+            return finish(Row(id_, results, stored, catch_up), extras)
 
         writes = [how for _, how in written]
         return update_touched(rule, grad, sums, arrays, writes, list(map(jnp.asarray, shared)))

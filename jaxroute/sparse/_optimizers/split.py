@@ -1,6 +1,5 @@
 """Splits an optimizer's update into a part for each table's rows, and the rest."""
 
-import itertools
 from typing import NamedTuple
 
 from jaxroute.sparse._optimizers.graph import Value, array_ancestors
@@ -32,7 +31,7 @@ def split_update(trace: UpdateTrace, tables: list[int], starts_as_weights: list[
             state_of[rows[new].table].append(position)
     if _tracks_weights(trace, state_of, starts_as_weights):
         raise ValueError(
-            "sparse.lazy: this optimizer keeps a copy or an average of a table's weights, which "
+            "sparse.lazy: this optimizer keeps a running average of a table's weights, which "
             "would go stale while a row is idle. Average outside the optimizer, every so many "
             "steps: average = optax.incremental_update(params, average, step_size)."
         )
@@ -61,8 +60,7 @@ def _tracks_weights(
 ) -> bool:
     """Decay may pass through a moment, but a moment starts without weights, and moves them."""
     positions = [position for own in state_of.values() for position in own]
-    by_row = [*(trace.updates[k] for k in state_of), *(trace.new_state[p] for p in positions)]
-    if not array_ancestors(by_row).isdisjoint(itertools.compress(trace.state, starts_as_weights)):
+    if any(starts_as_weights[position] for position in positions):
         return True
     feeding_updates = trace.feeding_updates()
     onlookers = [trace.new_state[p] for p in positions if trace.state[p] not in feeding_updates]
