@@ -16,8 +16,8 @@ from jaxroute._primitives.forms import Move, may_use_kernel
 from jaxroute._primitives.rows import take_rows, write_distinct_rows
 from jaxroute._primitives.runs import Members, Runs
 
-# Below this many ids, XLA's own sort is quick enough and needs no Numba.
-LEAST_KERNEL_IDS = 512
+# Below this many ids, XLA's own sort and scatters are quick enough, and need no Numba.
+LEAST_KERNEL_IDS = 128
 
 
 class Groups(NamedTuple):

@@ -14,6 +14,7 @@ from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
 from jaxroute._mesh.sharding import replicate, vary_together
 from jaxroute._primitives.forms import KERNEL_FLOATS, Move, may_use_kernel
+from jaxroute._primitives.group import LEAST_KERNEL_IDS
 from jaxroute._primitives.ordering import wait_for
 from jaxroute._primitives.rows import take_rows, write_distinct_rows
 from jaxroute._primitives.runs import Runs
@@ -90,7 +91,8 @@ def update_rows(
         members = sums.ids.size if sums.runs is None else sums.runs.indices.size
         # XLA:CPU may convert the whole of a 16-bit table to write one row.
         narrow = sum(table.size for table in tables if table.dtype.itemsize == 2)
-        return members * math.prod(sums.values.shape[1:]) + narrow // 8 >= LEAST_KERNEL_VALUES
+        values = members * math.prod(sums.values.shape[1:]) + narrow // 8
+        return members >= LEAST_KERNEL_IDS or values >= LEAST_KERNEL_VALUES
 
     if sums.values.dtype in KERNEL_FLOATS and may_use_kernel(operands, is_worthwhile):
         return UPDATE_ROWS(*operands, result_types=result_types, **options)
