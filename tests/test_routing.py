@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -157,6 +158,34 @@ def test_parameter_gradients_add_up_in_float32(every_tactic):
     ):
         grad = jax.jit(lambda ids, op=op: grad_of_sum(lambda p: op(ids, p), params))
         assert_same(grad(np.zeros(4096, int)), [[4096], [0]])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_loop_over_blocks_stacks_nothing_narrow(dtype):
+    """JAX 0.10 would convert the whole stack on every turn, which takes quadratic time."""
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 8, 4096)
+    params, x = rng.integers(-1, 2, (8, 64, 64)), rng.integers(-1, 2, (4096, 64))
+
+    def rectified(p, row):
+        return jax.nn.relu(row @ p)
+
+    for op in (
+        lambda ids, p, x: route(ids, rectified, p, x),
+        lambda ids, p, x: switch_rows(ids, [functools.partial(rectified, own) for own in p], x),
+    ):
+        step = jax.jit(lambda ids, *data, op=op: value_and_pullback(lambda d: op(ids, *d), *data))
+        args = ids, (params.astype(dtype), x.astype(dtype)), np.ones(x.shape, dtype)
+        lines = step.lower(*args).as_text().splitlines()
+        slices = [line for line in lines if re.search(r"dynamic_(update_)?slice", line)]
+        assert slices
+        assert not [line for line in slices if "f16>" in line]
+
+        out, (_, x_grad) = step(*args)
+        products = np.einsum("ni,nio->no", x, params[ids])
+        assert out.dtype == x_grad.dtype == dtype
+        assert_same(out, np.maximum(products, 0))
+        assert_same(x_grad, np.einsum("no,nio->ni", products > 0, params[ids]))
 
 
 def test_embeddings_before_and_inside_train_sparsely(every_tactic, standard_promotion):

@@ -80,6 +80,11 @@ def widened(parameter: jax.Array) -> jax.Array:
     return parameter.astype(jnp.float32) if needs_widening(parameter) else parameter
 
 
+def cast_back(wide: jax.Array, like: Any) -> jax.Array:
+    """Undoes `widened`, for an array that had the dtype of `like`."""
+    return wide.astype(like.dtype) if needs_widening(like) else wide
+
+
 @jax.custom_jvp
 def narrowed(wide: jax.Array, parameter: jax.Array) -> jax.Array:
     """The parameter itself, with its gradient sent to `wide`, which is `widened(parameter)`."""

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxroute._core.arrays import PyTree, is_static
-from jaxroute._core.derivatives import recomputed
+from jaxroute._core.derivatives import cast_back, needs_widening, recomputed, widened
 from jaxroute._core.ids import Ids, Selection
+from jaxroute._core.row_functions import one_row
 from jaxroute._mesh.devices import Devices
 from jaxroute._mesh.sharding import shard_count
 from jaxroute._primitives.regroup import Placement, combine, dispatch
@@ -85,9 +86,21 @@ def loop_over_blocks(
     balanced = math.sqrt(2 * items / groups * turn_cost / row_cost)
     blocks = group_into_blocks(selection, groups, block_size(items, groups, max(balanced, 1)))
     steps = blocks.group, blocks.occupied, blocks.placement.real, dispatch(blocks.placement, rows)
+    result = jax.eval_shape(run_block, *one_row(steps, 1))
+
+    # XLA:CPU may convert the whole of a 16-bit array to read or write one block of it, on every
+    # turn. So whatever the loop stacks is wide.
+    def turn(step: PyTree) -> PyTree:
+        return jax.tree.map(widened, run_block(*jax.tree.map(cast_back, step, steps)))
+
     # By default the backward pass would keep a copy of the parameters for each block.
-    turn = recomputed(lambda step: run_block(*step), jax.checkpoint_policies.dots_saveable)
-    return combine(blocks.placement, lax.map(turn, steps))
+    out = lax.map(recomputed(turn, _is_wide_product), jax.tree.map(widened, steps))
+    return jax.tree.map(cast_back, combine(blocks.placement, out), result)
+
+
+def _is_wide_product(primitive: Any, *operands: Any, **params: Any) -> bool:
+    is_product = jax.checkpoint_policies.dots_saveable(primitive, *operands, **params)
+    return is_product and not any(map(needs_widening, operands))
 
 
 @partial(jax.jit, static_argnames=("groups", "one_each"))

@@ -21,7 +21,7 @@ from jaxroute._core.arrays import (
     per_row,
     select_rows,
 )
-from jaxroute._core.derivatives import needs_widening, widened
+from jaxroute._core.derivatives import cast_back, widened
 from jaxroute._core.ids import Selection, check_ids
 from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
 from jaxroute._mesh.devices import Devices, stop_gradient_unless, switch_or_zeros
@@ -217,11 +217,7 @@ def _run(
         def run_block(
             group: jax.Array, occupied: jax.Array, real: jax.Array, rows: PyTree
         ) -> PyTree:
-            own = jax.tree.map(
-                lambda w, p: w.astype(p.dtype) if needs_widening(p) else w,
-                _params_of(wide, group),
-                params,
-            )
+            own = jax.tree.map(cast_back, _params_of(wide, group), params)
             return switch_or_zeros(occupied.astype(jnp.int32), [on_block], own, rows, real)
 
         return loop_over_blocks(run_block, choices, rows, experts, row_cost, parameters)
