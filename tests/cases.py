@@ -156,7 +156,7 @@ CASES = {
 
 CASES |= {
     f"{name}_kernel": CASES[name]._replace(core=False, form="kernel")
-    for name in ("embed_id", "embed_bag", "embed_bag_offsets")
+    for name in ("embed_id", "embed_bag", "embed_bag_offsets", "route")
 }
 
 every_float64_case = pytest.mark.parametrize(

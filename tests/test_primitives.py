@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxroute._primitives.forms import named_form
-from jaxroute._primitives.group import group
+from jaxroute._primitives.group import group, sorted_order
 from jaxroute._primitives.runs import Runs
 from jaxroute._primitives.sum_runs import spread_runs, sum_runs
 from jaxroute._primitives.update_rows import RowSums, update_rows
@@ -115,6 +115,13 @@ def test_group(sizes, run):
         assert groups.bounds[0] == 0
         for id_, start, end in zip(groups.ids, groups.bounds, groups.bounds[1:], strict=False):
             assert_same(groups.labels[start:end], own_labels[(own_ids == id_) & (id_ >= 0)])
+
+
+@pytest.mark.parametrize("size", [1, 2, 5000])
+def test_sorted_order(size, run):
+    keys = np.random.default_rng(0).integers(0, size, 300)
+    order = run(lambda keys: sorted_order(keys, size), keys, kernels=["sort_each_table"])
+    assert_same(order, np.argsort(keys, kind="stable"))
 
 
 def test_one_sort_serves_all_tables():

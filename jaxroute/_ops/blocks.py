@@ -15,6 +15,7 @@ from jaxroute._core.ids import Ids, Selection
 from jaxroute._core.row_functions import one_row
 from jaxroute._mesh.devices import Devices
 from jaxroute._mesh.sharding import shard_count
+from jaxroute._primitives.group import sorted_order
 from jaxroute._primitives.regroup import Placement, combine, dispatch
 from jaxroute._primitives.rows import add_rows, take_rows
 
@@ -55,7 +56,7 @@ def group_into_blocks(selection: Selection, groups: int, size: int) -> Blocks:
     if is_static(items):
         count = min((items + min(groups, items) * (size - 1)) // size, items)
     target = jnp.where(selection.selected, selection.target, groups).ravel()
-    order = jnp.argsort(target).astype(jnp.int32)
+    order = sorted_order(target, groups + 1)
     loads = add_rows(jnp.zeros(groups + 1, jnp.int32), target, jnp.ones_like(target))[:-1]
     needed = -(-loads // size)
     blocks_through, items_through = (jnp.cumsum(x, dtype=jnp.int32) for x in (needed, loads))

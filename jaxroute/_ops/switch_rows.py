@@ -14,6 +14,7 @@ from jaxroute._core.ids import Selection, check_ids
 from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
 from jaxroute._mesh.devices import Devices, switch_or_zeros
 from jaxroute._ops.blocks import choices_of, loop_over_blocks, run_routed
+from jaxroute._primitives.group import sorted_order
 from jaxroute._primitives.platforms import on_one_cpu
 from jaxroute._primitives.regroup import Placement, combine, dispatch, filler_from
 
@@ -137,7 +138,7 @@ def _on_gathered_rows(
 
 @partial(jax.jit, static_argnames="room")
 def _gather(own: jax.Array, rows: PyTree, room: int) -> tuple[Placement, PyTree]:
-    item_of = jnp.argsort(~own)[:room].astype(jnp.int32)
+    item_of = sorted_order((~own).astype(jnp.int32), 2)[:room]
     real = jnp.arange(room, dtype=jnp.int32) < own.sum(dtype=jnp.int32)
     placement = Placement.of(item_of, real, own[:, None])
     return placement, dispatch(placement, rows)

@@ -18,6 +18,8 @@ from jaxroute._primitives.runs import Members, Runs
 
 # Below this many ids, XLA's own sort and scatters are quick enough, and need no Numba.
 LEAST_KERNEL_IDS = 128
+# With no scatters to save, a sort alone has to be longer to be worth a kernel.
+LEAST_KERNEL_KEYS = 2**12
 
 
 class Groups(NamedTuple):
@@ -45,6 +47,13 @@ def group(
     if is_static(*sizes) and may_use_kernel(pairs, lambda: total >= LEAST_KERNEL_IDS):
         return GROUP(pairs, result_types=result_types, sizes=tuple(sizes))
     return _group_in_xla(pairs, result_types=result_types, sizes=tuple(sizes))
+
+
+def sorted_order(keys: jax.Array, size: int) -> jax.Array:
+    """The stable `argsort` of flat int32 keys in `[0, size)`."""
+    if not is_static(size) or not may_use_kernel(keys, lambda: keys.size >= LEAST_KERNEL_KEYS):
+        return jnp.argsort(keys).astype(jnp.int32)
+    return group([keys], [jnp.arange(keys.size, dtype=jnp.int32)], [size])[0].labels
 
 
 def transpose_runs(tables: Sequence[Members], sizes: Sequence[int]) -> list[tuple[jax.Array, Runs]]:
