@@ -57,7 +57,7 @@ def compiled():
     )
     jax.devices()
     topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
-    card = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    card = jax.sharding.make_single_device_sharding(topology.devices[0])
 
     def compiled(fn, *args, **jit_options):
         on_card = jax.tree.map(lambda x: spec(x.shape, x.dtype, sharding=card), args)

@@ -39,7 +39,7 @@ def update_touched_rows(
 
     # The optimizer sees float32 in place of anything narrower, and only the types of tables.
     dense_grads = structure.unflatten(
-        _dense_type(leaf, [weights[k], *jax.tree.leaves(state)]) if k in names else widened(leaf)
+        _dense_type(leaf, (weights[k], state)) if k in names else widened(leaf)
         for k, leaf in enumerate(leaves)
     )
     dense_params = None if params is None else jax.tree.map(widened, params)
@@ -94,10 +94,10 @@ def _is_clock(node: Any) -> bool:
     return isinstance(node, DecayClock)
 
 
-def _dense_type(grad: RowGrad, peers: list[Any]) -> Any:
+def _dense_type(grad: RowGrad, peers: PyTree) -> Any:
     """The type of the dense gradient, which is split as the first peer of its shape is."""
     values = jax.typeof(lookups_of(grad).values)
-    like = next((jax.typeof(x) for x in peers if jnp.shape(x) == grad.shape), None)
+    like = next((jax.typeof(x) for x in jax.tree.leaves(peers) if x.shape == grad.shape), None)
     sharding = like.sharding if like else values.sharding.update(spec=jax.P())
     return values.update(
         shape=grad.shape, dtype=accumulator_dtype(grad.dtype), weak_type=False, sharding=sharding
