@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 import jaxroute
+from benchmarks.suites.sparse_bags import recommender
 from jaxroute import sparse
 
 TABLES, REPEATS = (1, 26, 100), 3
@@ -33,7 +34,7 @@ def seconds_to_compile(tables: int) -> float:
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
-    sizes = np.geomspace(1_000_000, 10, tables).astype(int).tolist()
+    sizes = recommender(tables)
     params = [{"embedding": jax.ShapeDtypeStruct((rows, 32), np.float32)} for rows in sizes]
     args = params, jax.eval_shape(tx.init, params), np.zeros((tables, 2048, 4), np.int32)
     jax.devices()

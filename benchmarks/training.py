@@ -63,6 +63,18 @@ def plain(
     return build
 
 
+def with_flax(
+    table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any], layer: str, **options: Any
+) -> dict[str, Entry]:
+    """The layer of that name, through each of Flax's interfaces."""
+    work = table, loss, tx, batches, layer
+    return {
+        "Linen": with_linen(*work, **options),
+        "NNX": with_nnx(*work, **options),
+        "NNX split": with_nnx(*work, split=True, **options),
+    }
+
+
 def with_linen(
     table: jax.Array, loss: Loss, tx: Any, batches: Sequence[Any], layer: str, **options: Any
 ) -> Entry:

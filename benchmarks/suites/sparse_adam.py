@@ -50,11 +50,7 @@ def adam_step(rows: int, count: int, law: str, *, flax: bool = False) -> Contest
 
     ours = {"plain": lazy_adam(table, batches)}
     if flax:
-        ours["Linen"] = training.with_linen(table, loss, sparse.lazy(tx), batches, "EmbedID")
-        for name, split in [("NNX", False), ("NNX split", True)]:
-            ours[name] = training.with_nnx(
-                table, loss, sparse.lazy(tx), batches, "EmbedID", split=split
-            )
+        ours |= training.with_flax(table, loss, sparse.lazy(tx), batches, "EmbedID")
     dense = training.plain(
         [table], lambda ids, t: jnp.take(t, ids, axis=0), loss, tx, batches, jax.value_and_grad
     )

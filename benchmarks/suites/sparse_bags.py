@@ -79,11 +79,7 @@ def bag_step(
     size = f"{rows[0]:,}x{width}" if len(rows) == 1 else f"{len(rows)} tables of width {width}"
     ours = {"plain": training.plain(tables, lookup, loss, tx, batches)}
     if flax:
-        ours["Linen"] = training.with_linen(tables[0], loss, tx, batches, "EmbedBag", mode="sum")
-        for name, split in [("NNX", False), ("NNX split", True)]:
-            ours[name] = training.with_nnx(
-                tables[0], loss, tx, batches, "EmbedBag", split=split, mode="sum"
-            )
+        ours |= training.with_flax(tables[0], loss, tx, batches, "EmbedBag", mode="sum")
     return Contest(
         f"Adagrad step, {size}, {count:,} bags of {length}, {law} ids",
         ours,
