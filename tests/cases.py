@@ -11,7 +11,6 @@ import pytest
 import jaxroute
 from tests import loops
 from tests.helpers import normal
-from tests.tactics import forced
 
 BATCH = 8
 
@@ -118,7 +117,7 @@ CASES = {
             (normal(r, BATCH, 2), normal(r, BATCH, 2)),
             normal(r, 4, 2, 2),
         ),
-        forced("large")(
+        (
             lambda ids, rows, w: jaxroute.route(
                 ids, lambda w, x: jnp.tanh(x @ w), w, rows[0], weights=rows[1], ignore_label=-1
             )
@@ -128,7 +127,7 @@ CASES = {
     ),
     "switch_rows": Case(
         lambda r: (ids_below(r, 2, BATCH), normal(r, BATCH, 2), normal(r, 2, 2)),
-        forced("large")(
+        (
             lambda ids, x, w: jaxroute.switch_rows(
                 ids, [lambda v: v @ w, jnp.sin], x, ignore_label=-1
             )
@@ -142,7 +141,7 @@ CASES = {
             (normal(r, BATCH, 2), normal(r, BATCH, 3, 2)),
             normal(r, 2, 2),
         ),
-        forced("large")(
+        (
             lambda ids, rows, w: jaxroute.masked_scan(
                 lambda c, x: (jnp.tanh(c @ w + x),) * 2, *rows, ids >= 0
             )
@@ -158,9 +157,11 @@ CASES |= {
     f"{name}_kernel": CASES[name]._replace(core=False, form="kernel")
     for name in ("embed_id", "embed_bag", "embed_bag_offsets", "route")
 }
+for name in ("route", "switch_rows", "masked_scan"):
+    CASES[name] = CASES[name]._replace(form="portable" if name == "route" else "tiled")
 
 every_float64_case = pytest.mark.parametrize(
-    "case", [pytest.param(case, id=name) for name, case in CASES.items() if not case.form]
+    "case", [pytest.param(case, id=name) for name, case in CASES.items() if case.form != "kernel"]
 )
 """Kernels take no float64, so their cases would only repeat the others."""
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

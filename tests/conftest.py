@@ -36,11 +36,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["small", "large", "accelerator"])
-def every_tactic(request):
-    from tests.tactics import forced
+@pytest.fixture(params=["inline", "kernel", "portable", "tiled"])
+def every_form(request, form_of_the_case):
+    from jaxroute._primitives.forms import named_form
 
-    with forced(request.param):
+    with named_form(request.param):
         yield
 
 

@@ -19,9 +19,8 @@ from tests.helpers import (
     spec,
     value_and_pullback,
 )
-from tests.tactics import forced
 
-both_tactics = pytest.mark.parametrize("every_tactic", ["small", "large"], indirect=True)
+both_forms = pytest.mark.parametrize("every_form", ["inline", "tiled"], indirect=True)
 
 
 @functools.partial(jax.jit, static_argnames=("backwards", "zero", "sequences"))
@@ -88,10 +87,10 @@ def masks(rng, batch, time):
         yield rng.random((batch, time)) < rng.random((batch, 1)) ** rng.integers(1, 9)
 
 
-@both_tactics
+@both_forms
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("hold", [False, True])
-def test_any_mask_matches_running_everything(reverse, hold, every_tactic):
+def test_any_mask_matches_running_everything(reverse, hold, every_form):
     def masked(w, init, xs, mask, reverse, hold):
         f = functools.partial(cell, w)
         return masked_scan(
@@ -145,8 +144,8 @@ def test_reversed():
     assert_same(result, (np.array([5]), np.array([[5, 2, 0]])))
 
 
-@both_tactics
-def test_pytree_carry_with_keys_and_no_inputs_or_outputs(every_tactic):
+@both_forms
+def test_pytree_carry_with_keys_and_no_inputs_or_outputs(every_form):
     def step(carry, _):
         return {"key": jax.random.fold_in(carry["key"], 1), "count": carry["count"] + 1}, None
 
@@ -164,9 +163,9 @@ def test_integer_mask(dtype):
     assert_same((carry, ys), (np.array([5]), np.array([[1, 0, 5]])))
 
 
-@both_tactics
+@both_forms
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_gradient_of_a_16_bit_parameter_adds_up_in_float32(dtype, every_tactic):
+def test_gradient_of_a_16_bit_parameter_adds_up_in_float32(dtype, every_form):
     def outputs(w):
         return masked_scan(lambda c, _: (c, w * 1), jnp.zeros(4), None, np.ones((4, 3072), bool))[1]
 
@@ -197,8 +196,8 @@ def test_export_with_a_symbolic_batch_and_time(reverse):
     assert_close(exported.call(*args), loops.masked_scan(double_and_add, *args, reverse, True))
 
 
-@forced("large")
-def test_embeddings_train_sparsely(standard_promotion):
+@both_forms
+def test_embeddings_train_sparsely(every_form, standard_promotion):
     def loss(params, ids):
         x = embed_id(ids, params["embedding"], ignore_label=-1)
         return masked_scan(lambda c, x: (jnp.sin(c + x), c), jnp.ones((2, 2)), x, ids >= 0)[0].sum()

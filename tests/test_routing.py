@@ -55,7 +55,7 @@ def loads(rng, shape):
 @pytest.mark.parametrize("rows", [3, 37])
 @pytest.mark.parametrize(("op", "k"), [(by_route, None), (by_route, 2), (by_switch_rows, None)])
 @pytest.mark.thorough
-def test_any_load_matches_running_everything(op, k, rows, every_tactic):
+def test_any_load_matches_running_everything(op, k, rows, every_form):
     def step(op):
         return jax.jit(lambda ids, *args: value_and_pullback(lambda d: op(ids, *d), *args))
 
@@ -76,7 +76,7 @@ def test_any_load_matches_running_everything(op, k, rows, every_tactic):
         assert_close(ours(ids, (params, x, weights), cotangent), expected)
 
 
-def test_unused_branch_keeps_its_nan_out_of_the_gradient(every_tactic):
+def test_unused_branch_keeps_its_nan_out_of_the_gradient(every_form):
     def switch(x):
         return switch_rows([0, 1], [lambda v: 2 * v, jnp.log], x)
 
@@ -85,7 +85,7 @@ def test_unused_branch_keeps_its_nan_out_of_the_gradient(every_tactic):
     assert_same(grad_of_sum(switch, x), [2, 1])
 
 
-def test_closed_over_parameters_when_every_row_is_ignored(every_tactic):
+def test_closed_over_parameters_when_every_row_is_ignored(every_form):
     @jax.jit
     def grad(ids, scale):
         def run(scale):
@@ -98,7 +98,7 @@ def test_closed_over_parameters_when_every_row_is_ignored(every_tactic):
     assert grad(np.full(9, 7), 1.0) == 0
 
 
-def test_bad_ids(every_tactic):
+def test_bad_ids(every_form):
     ids, x = np.array([1, 3, -1, 0, 2]), np.ones((5, 2), np.float32)
     for op in (
         lambda ids, params: route(ids, jnp.multiply, params, x),
@@ -111,7 +111,7 @@ def test_bad_ids(every_tactic):
         assert_same(grad, np.ones((3, 2)))
 
 
-def test_pytrees_keys_and_several_leading_axes(every_tactic):
+def test_pytrees_keys_and_several_leading_axes(every_form):
     ids = np.array([[0, 2, 2], [1, 0, 2]], np.uint8)
     x = {"key": jax.random.split(jax.random.key(0), (2, 3)), "label": np.arange(6).reshape(2, 3)}
     params = {"scale": W[:, 0], "offset": np.array([10, 20, 30])}
@@ -127,7 +127,7 @@ def test_pytrees_keys_and_several_leading_axes(every_tactic):
     assert_close(jax.jit(lambda ids: switch_rows(ids, branches, x))(ids), expected)
 
 
-def test_rbg_noise_depends_on_a_row_s_own_key_alone(every_tactic):
+def test_rbg_noise_depends_on_a_row_s_own_key_alone(every_form):
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 12)
 
     @jax.jit
@@ -143,14 +143,14 @@ def test_rbg_noise_depends_on_a_row_s_own_key_alone(every_tactic):
     assert_same(noise(ids), (np.where(ids >= 0, full, 0),) * 2)
 
 
-def test_rows_without_leaves(every_tactic):
+def test_rows_without_leaves(every_form):
     ids = np.arange(1000) % 3
     assert_same(jax.jit(lambda ids: route(ids, lambda p, _: p, W, None))(ids), W[ids])
     branches = [lambda _, row=row: row for row in W]
     assert_same(jax.jit(lambda ids: switch_rows(ids, branches, None))(ids), W[ids])
 
 
-def test_parameter_gradients_add_up_in_float32(every_tactic):
+def test_parameter_gradients_add_up_in_float32(every_form):
     params, x = jnp.ones((2, 1), jnp.bfloat16), jnp.ones((4096, 1), jnp.bfloat16)
     for op in (
         lambda ids, p: route(ids, jnp.dot, p, x),
@@ -188,7 +188,7 @@ def test_the_loop_over_blocks_stacks_nothing_narrow(dtype):
         assert_same(x_grad, np.einsum("no,nio->ni", products > 0, params[ids]))
 
 
-def test_embeddings_before_and_inside_train_sparsely(every_tactic, standard_promotion):
+def test_embeddings_before_and_inside_train_sparsely(every_form, standard_promotion):
     def loss(params, ids):
         table = params["embedding"]
         x = {"row": embed_id(ids, table), "id": 2 - ids}
@@ -218,7 +218,7 @@ def test_only_selected_work_runs():
     assert rows_run(16) < 2 * 512
 
 
-def test_many_experts(every_tactic):
+def test_many_experts(every_form):
     rng = np.random.default_rng(0)
     ids, params, x = rng.integers(-1, 40, 300), normal(rng, 40, 3, 2), normal(rng, 300, 3)
     assert_close(jax.jit(by_route)(ids, params, x, None), run_everything(ids, params, x, None))

@@ -81,7 +81,7 @@ class LinenCell(linen.RNNCellBase):
         return jnp.zeros(shape)
 
 
-def test_nnx_dropout(every_tactic):
+def test_nnx_dropout(every_form):
     experts = jaxroute.nnx.Experts(lambda r: nnx.Dropout(0.5, rngs=r), 2, rngs=nnx.Rngs(0))
     rnn = jaxroute.nnx.MaskedRNN(NnxDropoutCell(nnx.Dropout(0.5, rngs=nnx.Rngs(1))))
 

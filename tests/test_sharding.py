@@ -11,7 +11,6 @@ import jaxroute
 from tests.cases import CASES, every_case, inputs, loop_gradient, loss_of
 from tests.helpers import assert_close, grad_of_sum, normal
 from tests.meshes import both_axis_types, collective_elements, cpu_mesh
-from tests.tactics import forced
 
 
 def batch_specs(tree):
@@ -153,9 +152,8 @@ def test_rows_are_grouped_on_their_own_device(name, manual):
     )
 
 
-@pytest.mark.parametrize("tactic", ["small", "large"])
-def test_a_device_with_no_rows_to_run_poisons_no_gradient(tactic):
-    @forced(tactic)
+@pytest.mark.parametrize("every_form", ["inline", "tiled"], indirect=True)
+def test_a_device_with_no_rows_to_run_poisons_no_gradient(every_form):
     def loss(scale, ids, x):
         def branch(row):
             return jnp.log(scale * row)
@@ -176,10 +174,9 @@ def test_a_device_with_no_rows_to_run_poisons_no_gradient(tactic):
         assert_close(jax.jit(jax.grad(loss))(2.0, *args), 3 * 4 / 2)
 
 
-@pytest.mark.parametrize("tactic", ["small", "large"])
+@pytest.mark.parametrize("every_form", ["inline", "tiled"], indirect=True)
 @pytest.mark.thorough
-def test_any_row_function_with_the_batch_on_every_explicit_axis(tactic):
-    @forced(tactic)
+def test_any_row_function_with_the_batch_on_every_explicit_axis(every_form):
     def loss(w, ids, x):
         def branch(row):
             return jax.lax.fori_loop(0, 2, lambda _, c: jnp.sin(c + row @ w.T * w[0]), jnp.zeros(2))

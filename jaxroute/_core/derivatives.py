@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxroute._core.arrays import PyTree, accumulator_dtype, is_inexact
+from jaxroute._core.arrays import PyTree, accumulator_dtype, is_inexact, select_rows
 from jaxroute._mesh.sharding import shard_like, vary_together
 
 Forward = Callable[[Any, Any], Any]
@@ -62,6 +63,12 @@ def with_rule(forward: Forward, backward: Backward, indices: PyTree, data: PyTre
         return op
 
     return with_jvp(lambda indices, data: reverse_only(indices, data))(indices, data)
+
+
+def stop_gradient_unless(is_real: jax.Array, x: jax.Array) -> jax.Array:
+    """The same values, which get a gradient only if, or in the rows where, `is_real`."""
+    is_moving = isinstance(x, jax.core.Tracer) and is_inexact(x) and not isinstance(x, jax.Ref)
+    return select_rows(is_real, x, jax.lax.stop_gradient(x)) if is_moving else x
 
 
 def recomputed(fn: Callable[..., Any], policy: Any = None) -> Callable[..., Any]:

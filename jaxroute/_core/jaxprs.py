@@ -42,9 +42,14 @@ def called_jaxpr(eqn: Equation, *, drop_rules: bool = False) -> Jaxpr | None:
 def all_equations(closed: Jaxpr) -> Iterator[Equation]:
     """Every equation, those of inner jaxprs included."""
     for eqn in open_jaxpr(closed)[0].eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from all_equations(inner)
+        yield from equations_within(eqn)
+
+
+def equations_within(eqn: Equation) -> Iterator[Equation]:
+    """The equation, and all those of its bodies."""
+    yield eqn
+    for inner in jaxprs_in_params(eqn.params):
+        yield from all_equations(inner)
 
 
 def bind(eqn: Equation, operands: Sequence[Any], **new_params: Any) -> list[Any]:
@@ -72,6 +77,51 @@ def walk(
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def rewrite_bodies(params: dict[str, Any], rewrite: Callable[[Jaxpr], Jaxpr]) -> dict[str, Any]:
+    """An equation's parameters, with `rewrite` of each jaxpr among them."""
+
+    def rewritten(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(rewritten, param))
+        if not is_jaxpr(param):
+            return param
+        new = rewrite(param)
+        return new if hasattr(param, "consts") else open_jaxpr(new)[0]
+
+    return {name: rewritten(param) for name, param in params.items()}
+
+
+def replace_equations(
+    jaxpr: Jaxpr,
+    matches: Callable[[Equation], Any],
+    replacement: Callable[[Equation, list[Any]], Sequence[Any]],
+) -> Jaxpr:
+    """The jaxpr, with `replacement` run for each equation that matches, at any depth."""
+    if not any(map(matches, all_equations(jaxpr))):
+        return jaxpr
+
+    def apply(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        if matches(eqn):
+            return replacement(eqn, operands)
+        params = rewrite_bodies(
+            eqn.params, lambda body: replace_equations(body, matches, replacement)
+        )
+        return bind(eqn, operands, **params)
+
+    types = [var.aval for var in open_jaxpr(jaxpr)[0].invars]
+    return jax.make_jaxpr(lambda *args: walk(jaxpr, args, apply))(*types)
+
+
+def is_side_effect(eqn: Equation) -> bool:
+    """Whether it is there for its effect alone, as a check or a print is."""
+    return bool(eqn.effects) and not eqn.outvars
+
+
+def must_not_run_idle(jaxpr: Jaxpr) -> bool:
+    """Whether on rows that aren't its own, a check in it could fail or a loop never end."""
+    return any(is_side_effect(eqn) or eqn.primitive.name == "while" for eqn in all_equations(jaxpr))
 
 
 def is_computed(x: Any) -> bool:

@@ -1,20 +1,15 @@
-"""A user's function of one row, made ready to run on many rows and in loops."""
+"""A user's function of one row, traced once and parted from the arrays that it closes over."""
 
-import math
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.core
-from jax.extend.core import jaxprs_in_params
 
-from jaxroute._core.arrays import PyTree, is_static
-from jaxroute._core.derivatives import narrowed, needs_widening, widened
-from jaxroute._core.jaxprs import walk
-from jaxroute._core.row_keys import bind_with_own_keys, draws_from_first_key
-
-# An element-wise operation takes about as long as this many multiply-adds of a matrix product.
-ELEMENT_COST = 8
+from jaxroute._core.arrays import PyTree
+from jaxroute._core.compiled import Trace, holds_tracers
+from jaxroute._core.row_keys import with_own_keys
+from jaxroute._mesh.sharding import row_type, varying_axes
 
 
 def check_leading_axes(
@@ -29,68 +24,43 @@ def check_leading_axes(
             )
 
 
-def one_row(tree: PyTree, rank: int) -> PyTree:
-    """The types of `tree`'s leaves without their first `rank` axes."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), tree)
+def one_row(tree: PyTree, rank: int, beside: PyTree = None) -> PyTree:
+    """The types of the leaves without their first `rank` axes, varying wherever `beside` does."""
+    axes = varying_axes(beside)
+    return jax.tree.map(lambda x: row_type(jax.typeof(x), rank, axes), tree)
 
 
-class RowFunction(NamedTuple):
-    """What tracing a function of one row tells."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowFunction:
+    """A pytree, so jit takes it as an argument and compiles once for each distinct trace."""
 
-    call: Callable[..., Any]
-    result_types: PyTree
-    multiply_adds: int
-    """A rough count, or 1 if it depends on a symbolic size."""
+    closed_over: list[jax.Array]
+    trace: Trace = dataclasses.field(metadata={"static": True})
+    """Takes `closed_over`, then the leaves of the arguments."""
+    results: Any = dataclasses.field(metadata={"static": True})
+
+    @property
+    def result_types(self) -> PyTree:
+        """For one row."""
+        return self.results.unflatten([var.aval for var in self.trace.jaxpr.outvars])
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        return self.results.unflatten(self.trace(*self.closed_over, *jax.tree.leaves(args)))
 
 
-def trace_row_function(fn: Callable[..., Any], *row_types: PyTree) -> RowFunction:
-    """Traces `fn`. Call it outside any loop that will run the result.
+def trace_row_function(fn: Callable[..., Any], *types: PyTree, given: PyTree) -> RowFunction:
+    """Traces `fn` for arguments that will come from `given`.
 
-    The result draws random numbers from each row's own key, and lets a loop add up the gradients
-    of the 16-bit parameters that `fn` closes over in float32.
+    The result draws random numbers from each row's own key.
     """
-
-    def trace(*row: PyTree) -> tuple[Any, PyTree]:
-        # JAX caches traces by function, which would miss a change to what `fn` closes over.
-        return jax.make_jaxpr(lambda *row: fn(*row), return_shape=True)(*row)
-
-    jaxpr, result_types = trace(*row_types)
-    cost = _cost(jaxpr)
-    wide = {
-        id(x): widened(x)
-        for x in jaxpr.consts
-        if isinstance(x, jax.core.Tracer) and needs_widening(x)
-    }
-
-    def constant(x: Any, aval: Any) -> Any:
-        return narrowed(wide[id(x)], x) if id(x) in wide else x
-
-    def rewritten(*row: PyTree) -> PyTree:
-        # Traced again, since only now are the rows' types on a mesh known.
-        jaxpr, result_types = trace(*row)
-        results = walk(jaxpr, jax.tree.leaves(row), bind_with_own_keys, constant)
-        return jax.tree.structure(result_types).unflatten(results)
-
-    call = rewritten if wide or draws_from_first_key(jaxpr) else fn
-    return RowFunction(call, result_types, max(cost, 1) if is_static(cost) else 1)
+    # JAX caches traces by function, which would miss a change to what `fn` closes over.
+    closed, results = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*types)
+    closed = with_own_keys(closed)
+    trace = Trace.of(closed, with_rules=holds_tracers((given, closed.consts)))
+    return RowFunction(list(closed.consts), trace, jax.tree.structure(results))
 
 
 def map_rows(fn: Callable[..., PyTree], flags: jax.Array, *rows: PyTree) -> PyTree:
     """`jax.vmap(fn)(*rows)`. One flag a row gives their number, since rows may have no leaves."""
     return jax.vmap(lambda _, row: fn(*row))(flags, rows)
-
-
-def _cost(jaxpr: Any) -> int:
-    total = 0
-    for eqn in jaxpr.eqns:
-        inner = sum(map(_cost, jaxprs_in_params(eqn.params)))
-        size = sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
-        if eqn.primitive.name == "dot_general":
-            (contracted, _), _ = eqn.params["dimension_numbers"]
-            total += size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
-        elif eqn.primitive.name == "conv_general_dilated":
-            kernel = eqn.invars[1].aval.shape
-            total += size * math.prod(kernel) // kernel[eqn.params["dimension_numbers"].rhs_spec[0]]
-        else:
-            total += jax.core.max_dim(inner * eqn.params.get("length", 1), size * ELEMENT_COST)
-    return total

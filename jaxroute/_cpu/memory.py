@@ -293,3 +293,26 @@ def bytes_of(_: Any, span: Any) -> Any:
         return context.make_tuple(builder, signature.return_type, pair)
 
     return types.UniTuple(types.int64, 2)(span), emit
+
+
+@with_literals
+def address_of_symbol(_: Any, name: Any) -> Any:
+    """Of data that `llvmlite.binding.add_symbol` has named."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        symbol = builder.module.globals.get(name.literal_value)
+        return builder.ptrtoint(
+            symbol or ir.GlobalVariable(builder.module, WORD, name.literal_value), WORD
+        )
+
+    return (types.int64(name), emit) if are_literals(name) else None
+
+
+@with_literals
+def rounded(_: Any, value: Any, dtype: Any) -> Any:
+    """The nearest float32 that the named dtype can hold."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return decode(builder, encode(builder, args[0], dtype.literal_value), dtype.literal_value)
+
+    return (types.float32(types.float32, dtype), emit) if are_literals(dtype) else None

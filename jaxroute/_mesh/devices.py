@@ -1,6 +1,5 @@
 """Regrouping each device's own rows, with control flow that all devices agree on."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jaxroute._core.arrays import PyTree, keep_rows, select_rows
+from jaxroute._core.arrays import PyTree, keep_rows
 from jaxroute._mesh.sharding import (
     AxisNames,
     axes_of,
@@ -48,38 +47,37 @@ class Devices(NamedTuple):
         return tuple(jax.tree.leaves(self.leading.spec.partitions)) if self.leading else ()
 
     @property
-    def size(self) -> int:
-        """Into how many parts `on_each_device` cuts the rows."""
-        return (
-            math.prod(self.leading.mesh.shape[name] for name in self.split_axes)
-            if self.leading
-            else 1
-        )
+    def is_one(self) -> bool:
+        """Whether, as far as types tell, one device holds all rows."""
+        return not self.axes and self.leading is None
 
     def place(self, rows: PyTree) -> PyTree:
         """Splits all leaves alike, and gathers their other axes."""
         rows = vary_together(rows)
         return jax.sharding.reshard(rows, self.leading) if self.leading else replicate(rows)
 
-    def on_each_device(
-        self,
-        fn: Callable[..., PyTree],
-        *args: PyTree,
-        takes_flat_rows: bool = True,
-        returns_flat_rows: bool = True,
+    def on_each_device(self, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        """Runs `fn` on each device's part of the rows, which lie along the first axis."""
+        return self._map(fn, *[jax.P(self.split_axes)] * 2, *args) if self.leading else fn(*args)
+
+    def for_each(
+        self, before: Callable[..., Any], fn: Callable[..., Any], after: Callable[..., Any], x: Any
     ) -> PyTree:
-        """Runs `fn` on each device's part of the rows, which lie along one axis if "flat"."""
+        """`after(fn(before(x)))` for each device's part of `x`. `fn` is vmapped over devices."""
         if self.leading is None:
-            return fn(*args)
-        mesh, specs = self.leading.mesh, {True: jax.P(self.split_axes), False: self.leading.spec}
-        args = jax.sharding.reshard(args, NamedSharding(mesh, specs[takes_flat_rows]))
-        return jax.shard_map(
-            fn,
-            mesh=mesh,
-            in_specs=specs[takes_flat_rows],
-            out_specs=specs[returns_flat_rows],
-            axis_names=set(self.split_axes),
-        )(*args)
+            return after(fn(before(x)))
+        specs = self.leading.spec, jax.P(self.split_axes)
+        parts = self._map(lambda x: jax.tree.map(lambda a: a[None], before(x)), *specs, x)
+        results = jax.vmap(fn)(parts)
+        return self._map(lambda y: after(jax.tree.map(lambda a: a[0], y)), *specs[::-1], results)
+
+    def _map(self, fn: Callable[..., PyTree], takes: Any, gives: Any, *args: PyTree) -> PyTree:
+        assert self.leading is not None
+        mesh, names = self.leading.mesh, set(self.split_axes)
+        args = jax.sharding.reshard(args, NamedSharding(mesh, takes))
+        return jax.shard_map(fn, mesh=mesh, in_specs=takes, out_specs=gives, axis_names=names)(
+            *args
+        )
 
     def switch(
         self, index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any
@@ -90,20 +88,12 @@ class Devices(NamedTuple):
         different ones would wait for each other forever.
         """
         index = jnp.asarray(index, jnp.int32)
-        return switch_or_zeros(
-            lax.pmax(index, self.axes) if self.axes else index, branches, *operands
-        )
 
-    def switch_by_select(self, needed: jax.Array, fn: Callable[..., Any], *operands: Any) -> Any:
-        """`switch` with one branch, for work so small that branching costs more than doing it.
+        def zeros(*operands: Any) -> Any:
+            return jax.tree.map(zeros_like, jax.eval_shape(branches[0], *operands))
 
-        vmap turns a switch into selects, and keeps the gradient of a branch not taken from all that
-        the branch reads, closed-over parameters included.
-        """
-        if self.axes or self.leading or not isinstance(needed, jax.core.Tracer):
-            return self.switch(needed, [fn], *operands)
-        out = jax.vmap(lambda needed: self.switch(needed, [fn], *operands))(needed[None])
-        return jax.tree.map(lambda y: y[0], out)
+        index = lax.pmax(index, self.axes) if self.axes else index
+        return lax.switch(index, [zeros, *branches], *operands)
 
     def filler_from_any_device(self, is_real: jax.Array, filler: PyTree) -> PyTree:
         """Returns `filler`, taken from another device if this one's is not real."""
@@ -121,36 +111,3 @@ class Devices(NamedTuple):
             return jnp.where(is_real, x, donated)
 
         return jax.tree.map(from_donor, filler)
-
-    def with_closure_frozen_unless(
-        self, is_real: jax.Array, fn: Callable[..., PyTree], *batches: PyTree
-    ) -> Callable[..., PyTree]:
-        """`fn` of one row. A device that runs only borrowed filler trains nothing of its own."""
-        if not self.axes:
-            return fn
-        row = jax.tree.map(lambda x: x[0], batches)
-        converted, closed_over = jax.closure_convert(lambda *row: fn(*row), *row)
-        guarded = [
-            stop_gradient_unless(is_real, x) if varying_axes(x) >= set(self.axes) else x
-            for x in closed_over
-        ]
-        return lambda *row: converted(*row, *guarded)
-
-
-def stop_gradient_unless(is_real: jax.Array, tree: PyTree) -> PyTree:
-    """The same values, through which no gradient flows unless `is_real`."""
-    return select_rows(is_real, tree, lax.stop_gradient(tree))
-
-
-def switch_or_zeros(
-    index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any
-) -> Any:
-    """`branches[index - 1](*operands)`, or for index 0 zeros of the same type."""
-
-    def zeros(*operands: Any) -> Any:
-        return jax.tree.map(zeros_like, jax.eval_shape(branches[0], *operands))
-
-    if isinstance(index, jax.core.Tracer):
-        return lax.switch(index, [zeros, *branches], *operands)
-    # An eager `lax.switch` would compile on every call.
-    return [zeros, *branches][int(index)](*operands)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -14,15 +15,19 @@ from jaxroute._core.arrays import PyTree
 AxisNames = tuple[str, ...]
 
 
+def _type_of(x: Any) -> Any:
+    return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+
+
 def axes_of(x: Any) -> tuple[AxisNames, ...]:
     """The Explicit mesh axes that each array axis of `x` is split over."""
-    spec = [*jax.typeof(x).sharding.spec.partitions, *[None] * x.ndim][: x.ndim]
+    spec = [*_type_of(x).sharding.spec.partitions, *[None] * x.ndim][: x.ndim]
     return tuple(names if isinstance(names, tuple) else (names,) if names else () for names in spec)
 
 
 def may_be_split(tree: PyTree) -> bool:
     """Whether any leaf lives on a mesh with several devices that `shard_map` hasn't taken apart."""
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    meshes = [_type_of(x).sharding.mesh for x in jax.tree.leaves(tree)]
     return any(
         mesh.shape[name] > 1
         for mesh in (jax.sharding.get_abstract_mesh(), *meshes)
@@ -32,7 +37,7 @@ def may_be_split(tree: PyTree) -> bool:
 
 def shard_count(x: Any, axis: int) -> int:
     """Into how many pieces Explicit mesh axes split that axis of `x`."""
-    return math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in axes_of(x)[axis])
+    return math.prod(_type_of(x).sharding.mesh.shape[name] for name in axes_of(x)[axis])
 
 
 def sharding_for(axes: tuple[AxisNames, ...], *operands: Any) -> NamedSharding | None:
@@ -40,7 +45,7 @@ def sharding_for(axes: tuple[AxisNames, ...], *operands: Any) -> NamedSharding |
 
     A mesh axis can split only one array axis, so it stays with the first that names it.
     """
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
+    meshes = (_type_of(x).sharding.mesh for x in jax.tree.leaves(operands))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return None
@@ -65,10 +70,29 @@ def partitioned(fn: Callable[..., Any], axes: tuple[AxisNames, ...], *operands: 
     return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=sharding)(*operands)
 
 
-def zeros_like(x: Any, dtype: Any = None) -> jax.Array:
+def zeros_like(x: Any, dtype: Any = None, shape: Any = None) -> jax.Array:
     """`jnp.zeros_like` that keeps the sharding even where no mesh is set."""
-    zeros = jnp.zeros(x.shape, dtype or x.dtype, out_sharding=sharding_for(axes_of(x), x))
+    shape = x.shape if shape is None else shape
+    axes = (*axes_of(x), *[()] * len(shape))[: len(shape)]
+    zeros = jnp.zeros(shape, dtype or x.dtype, out_sharding=sharding_for(axes, x))
     return vary_together((zeros, x))[0]
+
+
+def row_type(
+    aval: Any, rank: int, varying: frozenset[str] = frozenset(), *, keeps_split: bool = False
+) -> Any:
+    """A type without its first `rank` axes, which also varies along the `varying` mesh axes."""
+    axes = axes_of(aval)[rank:] if keeps_split else ()
+    variation = aval.manual_axis_type.update(varying=aval.manual_axis_type.varying | varying)
+    sharding = aval.sharding.update(spec=PartitionSpec(*(names or None for names in axes)))
+    return aval.update(shape=aval.shape[rank:], sharding=sharding, manual_axis_type=variation)
+
+
+def stacked_type(aval: Any, count: Any, like: Any = None) -> Any:
+    """A type with a new first axis, which is split as that of `like` is."""
+    axes = (() if like is None else axes_of(like)[0], *axes_of(aval))
+    sharding = sharding_for(axes, like, aval) or aval.sharding.update(spec=PartitionSpec())
+    return aval.update(shape=(count, *aval.shape), sharding=sharding)
 
 
 def shard_as(x: Any, axes: tuple[AxisNames, ...], *operands: Any) -> Any:
@@ -90,9 +114,7 @@ def replicate(tree: PyTree) -> PyTree:
 
 def varying_axes(tree: PyTree) -> frozenset[str]:
     """The `shard_map` axes along which any leaf differs between devices."""
-    return frozenset().union(
-        *(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree))
-    )
+    return frozenset().union(*(_type_of(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
 
 
 def vary_together(tree: PyTree) -> PyTree:
@@ -101,10 +123,20 @@ def vary_together(tree: PyTree) -> PyTree:
     The cast transposes to the `psum` that a replicated argument's gradient needs, which JAX
     can't add on its own inside a custom rule.
     """
-    axes = varying_axes(tree)
+    return vary_along(varying_axes(tree), tree)
+
+
+def vary_along(axes: frozenset[str], tree: PyTree) -> PyTree:
+    """Marks every leaf as varying along these `shard_map` axes."""
 
     def vary(x: Any) -> Any:
         missing = tuple(sorted(axes - varying_axes(x)))
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(vary, tree) if axes else tree
+
+
+def on_any_device(flag: jax.Array, like: Any) -> jax.Array:
+    """Whether `flag` is set on any of the devices that share `like`."""
+    axes = tuple(sorted(varying_axes(flag) - varying_axes(like)))
+    return lax.pmax(flag.astype(jnp.int32), axes) > 0 if axes else flag

@@ -1,12 +1,9 @@
 """Running each row through its own expert."""
 
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import (
@@ -16,36 +13,15 @@ from jaxroute._core.arrays import (
     as_array,
     as_tree,
     is_inexact,
-    is_static,
     keep_rows,
     per_row,
-    select_rows,
 )
-from jaxroute._core.derivatives import cast_back, widened
-from jaxroute._core.ids import Selection, check_ids
-from jaxroute._core.row_functions import check_leading_axes, map_rows, one_row, trace_row_function
-from jaxroute._mesh.devices import Devices, stop_gradient_unless, switch_or_zeros
-from jaxroute._mesh.sharding import replicate, vary_together
-from jaxroute._ops.blocks import (
-    block_size,
-    choices_of,
-    group_into_blocks,
-    loop_over_blocks,
-    run_routed,
-)
-from jaxroute._ops.embed_id import embed_id
-from jaxroute._primitives.platforms import on_one_cpu
-from jaxroute._primitives.regroup import combine, dispatch, filler_from
-from jaxroute._primitives.rows import take_rows
+from jaxroute._core.ids import Ids, check_ids
+from jaxroute._core.row_functions import check_leading_axes, one_row, trace_row_function
+from jaxroute._routing.engine import run_one_each, run_routed
+from jaxroute._routing.families import Family, of_experts
 
 Expert = Callable[[Any, Any], Any]
-
-# Up to this total, plus an allowance for each row, giving each row its own copy of the parameters
-# is cheaper than sorting the rows.
-MOST_COPIED_PARAMETERS = 100_000
-FREE_PARAMETERS_PER_ROW = 32
-# Up to this many multiply-adds, the filler that one batch of blocks runs costs less than a loop.
-MOST_UNLOOPED_COST = 10_000_000
 
 STACK_ADVICE = (
     " If params lists one pytree for each expert, stack them:"
@@ -99,19 +75,17 @@ def route(
     check_leading_axes("route", "x", x, shape, source)
 
     try:
-        expert, result, row_cost = trace_row_function(
-            expert, one_row(params, 1), one_row(x, len(shape))
-        )
+        types = one_row(params, 1, (checked, x)), one_row(x, len(shape), (checked, x))
+        traced = trace_row_function(expert, *types, given=(params, x))
     except (TypeError, ValueError, IndexError, AttributeError, KeyError) as error:
         # A list of bare arrays is as likely to be one expert's layers, each of them stacked.
         if _looks_unstacked(params) and not isinstance(params[0], jax.Array):
             raise ValueError(f"route: expert raised {error!r}.{STACK_ADVICE}") from error
         raise
-    choices = choices_of(checked, experts, weights is None)
-    out = run_routed(partial(_run, expert, params, row_cost), choices, x, result)
+    family, rows = of_experts(traced, jax.tree.leaves(params)), jax.tree.leaves(x)
     if weights is None:
-        return jax.tree.map(lambda y: y.squeeze(len(shape)), out)
-    return _weighted_sum(choices, weights, out)
+        return traced.results.unflatten(run_one_each([family], checked, rows))
+    return traced.results.unflatten(_mix(family, checked, rows, weights))
 
 
 def _count_experts(params: PyTree) -> int:
@@ -132,8 +106,8 @@ def _looks_unstacked(params: PyTree) -> bool:
 
 
 @jax.jit
-def _weighted_sum(choices: Selection, weights: jax.Array, out: PyTree) -> PyTree:
-    weights = keep_rows(choices.selected, weights)
+def _mix(family: Family, ids: Ids, rows: list[jax.Array], weights: jax.Array) -> list[jax.Array]:
+    weights = keep_rows(ids.classify(len(family.members)).selected, weights)
 
     def total(y: jax.Array) -> jax.Array:
         if not is_inexact(y):
@@ -147,87 +121,4 @@ def _weighted_sum(choices: Selection, weights: jax.Array, out: PyTree) -> PyTree
             .astype(y.dtype)
         )
 
-    return jax.tree.map(total, out)
-
-
-def _params_of(params: PyTree, group: jax.Array) -> PyTree:
-    return jax.tree.map(
-        lambda p: embed_id(group, p) if is_inexact(p) else take_rows(p, group), params
-    )
-
-
-def _run(
-    expert: Expert,
-    params: PyTree,
-    row_cost: int,
-    devices: Devices,
-    choices: Selection,
-    rows: PyTree,
-) -> PyTree:
-    (_, k), experts = choices.target.shape, len(jax.tree.leaves(params)[0])
-    items, any_selected = choices.target.size // devices.size, choices.selected.any()
-    parameters = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params))
-    params = jax.tree.map(lambda p: vary_together((p, any_selected))[0], replicate(params))
-    expert = devices.with_closure_frozen_unless(any_selected, expert, params, rows)
-
-    def on_block(own: PyTree, rows: PyTree, real: jax.Array) -> PyTree:
-        return map_rows(partial(expert, own), real, rows)
-
-    def run_where(
-        real: jax.Array, fn: Callable[..., PyTree], group: jax.Array, slots: PyTree
-    ) -> PyTree:
-        """Runs `fn` on every slot. Those that aren't real get an expert and a row that it has."""
-        row = jnp.argmax(choices.selected.any(1))
-        filler = (
-            filler_from(choices.target.max(1, where=choices.selected, initial=0), row),
-            filler_from(rows, row),
-        )
-        group, slots = select_rows(
-            real, (group, slots), devices.filler_from_any_device(any_selected, filler)
-        )
-        own = _params_of(
-            stop_gradient_unless(any_selected, params) if devices.axes else params, group
-        )
-        return devices.switch(any_selected, [fn], own, slots)
-
-    def one_by_one(choices: Selection, rows: PyTree) -> PyTree:
-        def spread(choices: Selection, rows: PyTree) -> PyTree:
-            each = jax.tree.map(lambda x: jnp.repeat(x, k, axis=0), rows)
-            return choices.selected.ravel(), choices.target.ravel(), each
-
-        def regroup(out: PyTree) -> PyTree:
-            return jax.tree.map(lambda y: y.reshape(items // k, k, *y.shape[1:]), out)
-
-        real, group, each = devices.on_each_device(spread, choices, rows)
-        return devices.on_each_device(regroup, run_where(real, jax.vmap(expert), group, each))
-
-    def all_blocks_at_once(choices: Selection, rows: PyTree) -> PyTree:
-        def group(choices: Selection, rows: PyTree) -> PyTree:
-            blocks = group_into_blocks(choices, experts, block_size(items, experts))
-            return blocks, dispatch(blocks.placement, rows)
-
-        blocks, slots = devices.on_each_device(group, choices, rows)
-        on_blocks = partial(jax.vmap(on_block), real=blocks.placement.real)
-        out = run_where(blocks.occupied, on_blocks, blocks.group, slots)
-        return devices.on_each_device(combine, blocks.placement, out)
-
-    def block_by_block(choices: Selection, rows: PyTree) -> PyTree:
-        wide = jax.tree.map(widened, params)
-
-        def run_block(
-            group: jax.Array, occupied: jax.Array, real: jax.Array, rows: PyTree
-        ) -> PyTree:
-            own = jax.tree.map(cast_back, _params_of(wide, group), params)
-            return switch_or_zeros(occupied.astype(jnp.int32), [on_block], own, rows, real)
-
-        return loop_over_blocks(run_block, choices, rows, experts, row_cost, parameters)
-
-    if not is_static(items, parameters):
-        return all_blocks_at_once(choices, rows)
-    if items <= experts or items * (parameters - FREE_PARAMETERS_PER_ROW) <= MOST_COPIED_PARAMETERS:
-        return one_by_one(choices, rows)
-    # An eager loop would be compiled on every call.
-    is_eager = not isinstance(choices.target, jax.core.Tracer)
-    if devices.axes or is_eager or items * row_cost <= MOST_UNLOOPED_COST:
-        return all_blocks_at_once(choices, rows)
-    return on_one_cpu(block_by_block, all_blocks_at_once, choices, rows)
+    return list(map(total, run_routed([family], ids, rows)))

@@ -24,7 +24,8 @@ KERNEL_FLOATS = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)
 named_form = jax.make_user_context(None)
 """`with named_form(name)` overrides the choice by size, for tests. jit's caches are keyed on it.
 
-The names are "inline" (as for small inputs), "portable" (as on accelerators) and "kernel".
+The names are "inline" (as for small inputs), "portable" (as on GPUs) and "kernel". Routing also has
+"ragged" (as on TPUs) and "tiled" (as for heavy branches).
 """
 
 
@@ -44,6 +45,11 @@ def counts_as_large(by_size: bool) -> bool:
     return by_size if named_form.value is None else named_form.value != "inline"
 
 
+def tile_rows(by_size: int) -> int:
+    """`by_size`, or if a form has been named so few that a test's rows take several tiles."""
+    return by_size if named_form.value is None else min(by_size, 3)
+
+
 def _can_call_kernels(context: Any) -> bool:
     """Whether this process will run the program, and XLA won't partition this part of it."""
     module, axes = context.module_context, context.module_context.axis_context
@@ -60,15 +66,21 @@ def _can_call_kernels(context: Any) -> bool:
     return has_kernels()
 
 
-def new_primitive(name: str, flat_fn: Callable[..., Sequence[Any]]) -> Primitive:
-    """A primitive that does what `flat_fn` does, under every transform."""
-    primitive = Primitive(name)
-    primitive.multiple_results = True
+def run_by_compiling(primitive: Primitive) -> None:
+    """Gives a primitive its eager rule."""
     jitted = jax.jit(lambda params, *xs: primitive.bind(*xs, **dict(params)), static_argnums=0)
 
     def run_eagerly(*xs: Any, **params: Any) -> Any:
         with jax.disable_jit(False):
             return jitted(tuple(params.items()), *xs)
+
+    primitive.def_impl(run_eagerly)
+
+
+def new_primitive(name: str, flat_fn: Callable[..., Sequence[Any]]) -> Primitive:
+    """A primitive that does what `flat_fn` does, under every transform."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
 
     def batch(xs: Any, axes: Any, **params: Any) -> Any:
         results = jax.vmap(lambda *xs: flat_fn(*xs, **params), tuple(axes))(*xs)
@@ -82,7 +94,7 @@ def new_primitive(name: str, flat_fn: Callable[..., Sequence[Any]]) -> Primitive
 
         return jax.jvp(of_moving, ({k: xs[k] for k in moving},), (moving,))
 
-    primitive.def_impl(run_eagerly)
+    run_by_compiling(primitive)
     mlir.register_lowering(primitive, mlir.lower_fun(flat_fn))
     batching.primitive_batchers[primitive] = batch
     ad.primitive_jvps[primitive] = differentiate

@@ -13,13 +13,11 @@ from jaxroute._core.arrays import is_static
 from jaxroute._core.ids import NOWHERE
 from jaxroute._mesh.sharding import vary_together
 from jaxroute._primitives.forms import Move, may_use_kernel
-from jaxroute._primitives.rows import take_rows, write_distinct_rows
+from jaxroute._primitives.rows import add_rows, take_rows, write_distinct_rows
 from jaxroute._primitives.runs import Members, Runs
 
 # Below this many ids, XLA's own sort and scatters are quick enough, and need no Numba.
 LEAST_KERNEL_IDS = 128
-# With no scatters to save, a sort alone has to be longer to be worth a kernel.
-LEAST_KERNEL_KEYS = 2**12
 
 
 class Groups(NamedTuple):
@@ -49,11 +47,17 @@ def group(
     return _group_in_xla(pairs, result_types=result_types, sizes=tuple(sizes))
 
 
-def sorted_order(keys: jax.Array, size: int) -> jax.Array:
-    """The stable `argsort` of flat int32 keys in `[0, size)`."""
-    if not is_static(size) or not may_use_kernel(keys, lambda: keys.size >= LEAST_KERNEL_KEYS):
-        return jnp.argsort(keys).astype(jnp.int32)
-    return group([keys], [jnp.arange(keys.size, dtype=jnp.int32)], [size])[0].labels
+def sorted_by(keys: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """For flat keys in `[0, size]`, their stable order, and where in it each value starts."""
+    positions = jnp.arange(keys.size, dtype=jnp.int32)
+    zeros, _ = vary_together((jnp.zeros(size + 2, jnp.int32), keys))
+    if may_use_kernel(keys, lambda: keys.size >= LEAST_KERNEL_IDS):
+        ((ids, bounds, order),) = group([keys], [positions], [size + 1])
+        loads = add_rows(zeros, ids + 1, jnp.diff(bounds))
+    else:
+        order = lax.sort_key_val(*vary_together((keys, positions)))[1]
+        loads = add_rows(zeros, keys + 1, jnp.ones_like(keys))
+    return order, jnp.cumsum(loads, dtype=jnp.int32)[:-1]
 
 
 def transpose_runs(tables: Sequence[Members], sizes: Sequence[int]) -> list[tuple[jax.Array, Runs]]:

@@ -1,13 +1,16 @@
 """Dispatch and combine: rows go to slots and back, and their gradients retrace the moves."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, keep_rows
 from jaxroute._core.derivatives import with_rule
+from jaxroute._core.ids import NOWHERE
 from jaxroute._primitives.rows import set_rows, take_rows
+from jaxroute._primitives.runs import Runs
+from jaxroute._primitives.sum_runs import spread_runs
 
 
 class Placement(NamedTuple):
@@ -62,6 +65,17 @@ def _dispatch_backward(placement: Placement, rows: jax.Array, cotangent: jax.Arr
 def _combine_backward(placement: Placement, slots: jax.Array, cotangent: jax.Array) -> jax.Array:
     items = cotangent.reshape(placement.placed.size, *cotangent.shape[2:])
     return keep_rows(placement.real, take_rows(items, placement.item_of))
+
+
+def gather_entries(stacked: jax.Array, entry: jax.Array, live: jax.Array) -> jax.Array:
+    """`stacked[entry]`, where only the live rows send a gradient."""
+
+    def backward(indices: Any, stacked: jax.Array, cotangent: jax.Array) -> jax.Array:
+        runs = Runs(jnp.where(indices[1], indices[0], NOWHERE)[:, None])
+        return spread_runs(runs, cotangent, like=stacked)
+
+    indices = jnp.maximum(entry, 0), live
+    return with_rule(lambda indices, x: take_rows(x, indices[0]), backward, indices, stacked)
 
 
 def filler_from(tree: PyTree, index: jax.Array) -> PyTree:

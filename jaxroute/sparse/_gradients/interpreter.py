@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
 from jaxroute._mesh.sharding import replicate, vary_together
+from jaxroute._primitives.over_groups import OVER_GROUPS, as_static_loops
 from jaxroute.sparse._gradients.terms import RULES, NotSparseError, Sum, Term, densify
 
 
@@ -44,6 +45,10 @@ def _mark(jaxpr: Any, sparse_outputs: Sequence[bool]) -> dict[Any, None]:
     return marked
 
 
+def _body(eqn: Equation) -> Any:
+    return as_static_loops(eqn) if eqn.primitive is OVER_GROUPS else called_jaxpr(eqn)
+
+
 def _sparse_operands(eqn: Equation, outputs: Sequence[bool]) -> list[bool]:
     name = eqn.primitive.name
     if name in RULES:
@@ -52,8 +57,8 @@ def _sparse_operands(eqn: Equation, outputs: Sequence[bool]) -> list[bool]:
     if name == "cond":
         each = [_sparse_inputs(branch, outputs) for branch in eqn.params["branches"]]
         return [False, *map(any, zip(*each, strict=True))]
-    if called_jaxpr(eqn) or name == "shard_map":
-        return _sparse_inputs(called_jaxpr(eqn) or eqn.params["jaxpr"], outputs)
+    if _body(eqn) or name == "shard_map":
+        return _sparse_inputs(_body(eqn) or eqn.params["jaxpr"], outputs)
     if name != "scan":
         raise NotSparseError(eqn)
     inputs = _sparse_inputs(eqn.params["jaxpr"], outputs)
@@ -98,7 +103,7 @@ def _read(atom: Any, value: Any, as_sum: bool, eqn: Equation | None) -> Any:
 
 def _apply_to_sums(eqn: Equation, operands: list[Any], outputs: list[bool]) -> Sequence[Any]:
     name = eqn.primitive.name
-    if body := called_jaxpr(eqn):
+    if body := _body(eqn):
         if eqn.params.get("prevent_cse"):
             # Without it, XLA would merge a rematerialized pass with the first one.
             operands = _on_arrays(lax.optimization_barrier, operands)

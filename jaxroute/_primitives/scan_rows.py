@@ -1,0 +1,153 @@
+"""A scan of every row over its kept steps."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxroute._core.arrays import PyTree, is_static, keep_rows, select_rows
+from jaxroute._core.costs import Kind, RowCosts
+from jaxroute._core.derivatives import recomputed, stop_gradient_unless
+from jaxroute._core.jaxprs import must_not_run_idle
+from jaxroute._core.row_functions import RowFunction, map_rows
+from jaxroute._core.steps import StepFunction
+from jaxroute._mesh.devices import Devices
+from jaxroute._mesh.sharding import on_any_device, shard_like
+from jaxroute._primitives.forms import counts_as_large, named_form, tile_rows
+from jaxroute._primitives.platforms import on_one_cpu
+from jaxroute._primitives.regroup import Placement, combine, dispatch, filler_from
+from jaxroute._primitives.rows import take_rows
+
+# A batch is not halved further once a step costs fewer multiply-adds than this.
+LEAST_STEP_COST = 250_000
+STEPS_PER_CHUNK = 8
+
+
+class Steps(NamedTuple):
+    """Each leaf starts with an axis of rows and one of time, in either order."""
+
+    xs: list[jax.Array]
+    kept: jax.Array
+    restarts: jax.Array | None
+    """The steps before which the carry goes back to its initial value."""
+
+
+class _Scan(NamedTuple):
+    f: StepFunction
+    filler: PyTree
+    """The carry and input of some row's first kept step, on which `f` really is evaluated."""
+    unroll: int | bool
+
+    def run(self, init: PyTree, carry: PyTree, steps: Steps, reverse: bool = False) -> Any:
+        """Over every step, with time first. The outputs of those that aren't kept mean nothing."""
+        xs = select_rows(steps.kept, steps.xs, self.filler[1])
+        prepared = jax.vmap(partial(map_rows, self.f.prepare))(steps.kept, xs)
+
+        def take_step(carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
+            start = carry if step.restarts is None else select_rows(step.restarts, init, carry)
+            start = select_rows(step.kept, start, self.filler[0])
+            new, y = map_rows(self.f.finish, step.kept, start, step.xs)
+            return jax.tree.map(shard_like, select_rows(step.kept, new, carry), carry), y
+
+        steps = steps._replace(xs=prepared)
+        return lax.scan(take_step, carry, steps, reverse=reverse, unroll=self.unroll)
+
+
+def scan_rows(
+    f: RowFunction, devices: Devices, init: Any, steps: Steps, reverse: bool, unroll: int | bool
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The leaves of the last carry and of the outputs, which are zero where a step isn't kept."""
+    any_kept = steps.kept.any()
+    closed_over = [stop_gradient_unless(on_any_device(any_kept, x), x) for x in f.closed_over]
+    filler = devices.filler_from_any_device(any_kept, _first_kept(init, steps, reverse))
+    scan = _Scan(StepFunction.of(f.trace.jaxpr, closed_over, len(init)), filler, unroll)
+    every_step = partial(_scan_every_step, scan, reverse)
+    if must_not_run_idle(f.trace.jaxpr):
+        every_step = partial(_unless_idle, every_step, devices)
+
+    widths = _widths(f, *steps.kept.shape) if is_static(*steps.kept.shape) else []
+    if len(widths) < 2:
+        return every_step(init, steps)
+    kept_steps = partial(_scan_kept_steps, scan, devices, reverse, widths)
+    return on_one_cpu(kept_steps, every_step, init, steps)
+
+
+def _widths(f: RowFunction, batch: int, time: int) -> list[int]:
+    """The batch sizes that a step is compiled for."""
+    kinds = [Kind.SHARED] * len(f.closed_over)
+    kinds += [Kind.ROWS] * (len(f.trace.jaxpr.invars) - len(kinds))
+    cost = RowCosts.of(f.trace.jaxpr, kinds).multiply_adds
+    narrower = {-(-batch // parts) for parts in (2, 4, 8)}
+    worthwhile = {w for w in narrower if counts_as_large(w * cost >= LEAST_STEP_COST)}
+    return [batch] if named_form.value == "portable" else sorted({batch} | worthwhile)
+
+
+def _first_kept(init: PyTree, steps: Steps, reverse: bool) -> PyTree:
+    row = jnp.argmax(steps.kept.any(1))
+    carry, xs, kept = filler_from((init, steps.xs, steps.kept), row)
+    step = kept.shape[0] - 1 - jnp.argmax(kept[::-1]) if reverse else jnp.argmax(kept)
+    return carry, filler_from(xs, step)
+
+
+def _swap(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), tree)
+
+
+def _scan_every_step(scan: _Scan, reverse: bool, init: Any, steps: Steps) -> Any:
+    carry, ys = scan.run(init, init, _swap(steps), reverse)
+    return carry, [keep_rows(steps.kept, y) for y in _swap(ys)]
+
+
+def _unless_idle(run: Any, devices: Devices, init: PyTree, steps: Steps) -> Any:
+    carry, ys = devices.switch(steps.kept.any(), [run], init, steps)
+    return select_rows(steps.kept.any(1), carry, init), ys
+
+
+def _scan_kept_steps(
+    scan: _Scan, devices: Devices, reverse: bool, widths: list[int], init: Any, steps: Steps
+) -> Any:
+    """Moves each row's kept steps to the front, and the longest rows to the top.
+
+    The rows still running are then always the first ones, and each chunk of steps takes only a
+    width that covers them.
+    """
+    (batch, time), mask = steps.kept.shape, steps.kept
+    chunks = -(-time // tile_rows(STEPS_PER_CHUNK))
+    length = -(-time // chunks)
+    lengths = mask.sum(1, dtype=jnp.int32)
+    order = jnp.argsort(-lengths).astype(jnp.int32)
+    rows = Placement.of(order, jnp.ones(batch, bool), jnp.ones((batch, 1), bool))
+    rank = lax.cumsum(mask.astype(jnp.int32), 1, reverse=reverse) - 1
+    turns = jnp.arange(chunks * length, dtype=jnp.int32).reshape(chunks, length, 1)
+    running = turns < take_rows(lengths, order)[None, None]
+    slot_of = jnp.where(mask, rank * batch + rows.slot_of, 0)
+    back = Placement.of(slot_of.ravel(), mask.ravel(), running.reshape(-1, 1))
+    slots = Placement(
+        back.slot_of.reshape(running.shape), running, slot_of.reshape(-1, 1), mask.reshape(-1, 1)
+    )
+    init = dispatch(rows, init)
+
+    def run_narrow(width: int, carry: PyTree, chunk: Steps) -> Any:
+        first, current = jax.tree.map(lambda x: x[:width], (init, carry))
+        new, ys = scan.run(first, current, jax.tree.map(lambda x: x[:, :width], chunk))
+        return [_padded(c, 0, batch) for c in new], [_padded(y, 1, batch) for y in ys]
+
+    # Saved activations would be stored at every width for every step, so they are recomputed.
+    @recomputed
+    def run_chunk(carry: PyTree, chunk: Steps) -> Any:
+        size = (chunk.kept[0].sum(dtype=jnp.int32) > jnp.array([0, *widths[:-1]], jnp.int32)).sum()
+        new, ys = devices.switch(size, [partial(run_narrow, w) for w in widths], carry, chunk)
+        return select_rows(chunk.kept[0], new, carry), ys
+
+    flat = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (steps.xs, steps.restarts))
+    xs, restarts = dispatch(slots, flat)
+    carry, ys = lax.scan(run_chunk, init, Steps(xs, running, restarts))
+    ys = [y.reshape(batch, time, *y.shape[2:]) for y in combine(slots, ys)]
+    return [c[:, 0] for c in combine(rows, carry)], ys
+
+
+def _padded(x: jax.Array, axis: int, size: int) -> jax.Array:
+    shape = (*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :])
+    return jnp.concatenate([x, jnp.zeros(shape, x.dtype)], axis)

@@ -1,0 +1,1 @@
+"""The one engine of `route` and `switch_rows`."""
