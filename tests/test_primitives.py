@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxroute._primitives.forms import named_form
-from jaxroute._primitives.group import group, sorted_order
+from jaxroute._primitives.group import group, sorted_by
 from jaxroute._primitives.runs import Runs
 from jaxroute._primitives.sum_runs import spread_runs, sum_runs
 from jaxroute._primitives.update_rows import RowSums, update_rows
@@ -118,10 +118,11 @@ def test_group(sizes, run):
 
 
 @pytest.mark.parametrize("size", [1, 2, 5000])
-def test_sorted_order(size, run):
-    keys = np.random.default_rng(0).integers(0, size, 300)
-    order = run(lambda keys: sorted_order(keys, size), keys, kernels=["sort_each_table"])
+def test_sorted_by(size, run):
+    keys = np.random.default_rng(0).integers(0, size + 1, 300)
+    order, bounds = run(lambda keys: sorted_by(keys, size), keys, kernels=["sort_each_table"])
     assert_same(order, np.argsort(keys, kind="stable"))
+    assert_same(bounds, np.searchsorted(np.sort(keys), np.arange(size + 1)))
 
 
 def test_one_sort_serves_all_tables():

@@ -37,11 +37,11 @@ def one_expert(ids: jax.Array, data: Any) -> jax.Array:
     return mlp([p[0] for p in data[0]], data[1])
 
 
-def sort_and_loop(batches: list[Any]) -> Contender:
+def sort_and_loop(batches: list[Any], *, stacked: bool = True) -> Contender:
     import torch
 
     _, (params, x), cotangent = batches[0]
-    first, second = ([pytorch.tensor(p, grad=True) for p in stacked] for stacked in params)
+    first, second = ([pytorch.tensor(p, grad=True) for p in layer] for layer in params)
     rows, seed = pytorch.tensor(x, grad=True), pytorch.tensor(cotangent)
     all_ids = [pytorch.tensor(ids) for ids, *_ in batches]
 
@@ -57,7 +57,8 @@ def sort_and_loop(batches: list[Any]) -> Contender:
 
     def result(out: Any) -> Any:
         y, (*weights, dx) = out
-        return y, torch.stack(weights[: len(first)]), torch.stack(weights[len(first) :]), dx
+        layers = weights[: len(first)], weights[len(first) :]
+        return y, list(map(torch.stack, layers) if stacked else zip(*layers, strict=True)), dx
 
     return pytorch.contender(step, result)
 
@@ -89,13 +90,18 @@ def experts(count: int, width: int, rows: int, law: str) -> Contest:
     )
 
 
-def branches(count: int, width: int, rows: int, law: str) -> Contest:
-    batches = draw(count, width, rows, law)
-    params = list(zip(*batches[0][1][0], strict=True))
-    batches = [(ids, (params, x), cotangent) for ids, (_, x), cotangent in batches]
+def branches(count: int, width: int, rows: int, law: str, *, unlike: bool = False) -> Contest:
+    """`unlike` gives each branch code of its own, so that they can't run as experts."""
+    stacked = draw(count, width, rows, law)
+    params = list(zip(*stacked[0][1][0], strict=True))
+    batches = [(ids, (params, x), cotangent) for ids, (_, x), cotangent in stacked]
+
+    def branch(number: int, params: Any, x: jax.Array) -> jax.Array:
+        return mlp(params, x + 1e-12 * number if unlike else x)
 
     def switch_rows(ids: jax.Array, data: Any) -> jax.Array:
-        return jaxroute.switch_rows(ids, [partial(mlp, p) for p in data[0]], data[1])
+        functions = [partial(branch, *each) for each in enumerate(data[0])]
+        return jaxroute.switch_rows(ids, functions, data[1])
 
     def vmap_switch(ids: jax.Array, data: Any) -> jax.Array:
         return jax.vmap(lambda i, x: lax.switch(i, [partial(mlp, p) for p in data[0]], x))(
@@ -106,12 +112,16 @@ def branches(count: int, width: int, rows: int, law: str) -> Contest:
         results = [mlp(p, data[1]) for p in data[0]]
         return lax.select_n(jnp.broadcast_to(ids[:, None], data[1].shape), *results)
 
-    peers = {"run all": timed(run_all_and_select, batches)}
+    peers = {
+        "run all": timed(run_all_and_select, batches),
+        "PyTorch": partial(sort_and_loop, stacked, stacked=False),
+    }
     # vmap(switch) gives every row a copy of every branch's parameters and of their gradients.
     if rows * count * width**2 < 2**25:
         peers["vmap(switch)"] = timed(vmap_switch, batches)
+    kind = "unlike MLPs" if unlike else "MLPs"
     return Contest(
-        f"switch_rows f+b, {count} MLPs {width}-{2 * width}-{width}, {rows:,} {law} rows",
+        f"switch_rows f+b, {count} {kind} {width}-{2 * width}-{width}, {rows:,} {law} rows",
         {"jaxroute": timed(switch_rows, batches)},
         peers,
         timed(lambda _, data: mlp(data[0][0], data[1]), batches),
@@ -122,7 +132,14 @@ def contests() -> Iterator[Contest]:
     for law in ("uniform", "zipf"):
         yield experts(8, 256, 4096, law)
         yield experts(32, 128, 4096, law)
+        yield experts(64, 128, 4096, law)
         yield branches(8, 256, 4096, law)
+    yield experts(20, 200, 3000, "zipf")
+    yield branches(8, 256, 4096, "uniform", unlike=True)
+    for count in (8, 96):
+        for unlike in (False, True):
+            yield branches(count, 64, 128 * count, "uniform", unlike=unlike)
     for size in [(8, 64, 1000), (4, 32, 256), (4, 8, 16)]:
         yield experts(*size, "uniform")
+    for size in [(4, 32, 256), (4, 8, 16)]:
         yield branches(*size, "uniform")

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree
 from jaxroute._core.ids import as_integers
 from jaxroute._core.options import static_int
-from jaxroute._layers.row_state import number_rows
+from jaxroute._layers.row_state import Numbers, number_rows
 from jaxroute._ops.route import route
 
 
@@ -27,19 +25,19 @@ def row_shape(ids: ArrayInput, weights: ArrayInput | None) -> tuple[int, ...]:
 
 
 def run_experts(
-    expert: Callable[[PyTree, jax.Array, PyTree], PyTree],
+    expert: Callable[[PyTree, Numbers, PyTree], PyTree],
     state: PyTree,
     ids: ArrayInput,
     x: PyTree,
     weights: ArrayInput | None,
     ignore_label: int | None,
 ) -> PyTree:
-    """Routes rows through `expert(state, number, row)`."""
+    """Routes rows through `expert(state, numbers, row)`."""
     x = as_tree("Experts", "x", x)
     rows = {"number": number_rows(row_shape(ids, weights), x), "x": x}
     return route(
         ids,
-        lambda state, row: expert(state, row["number"], row["x"]),
+        lambda state, row: expert(state, Numbers([row["number"]]), row["x"]),
         state,
         rows,
         weights=weights,

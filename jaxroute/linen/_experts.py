@@ -9,7 +9,7 @@ from flax import linen
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree
 from jaxroute._layers.experts import check_num_experts, row_shape, run_experts
-from jaxroute._layers.row_state import changed_state_error, number_rows
+from jaxroute._layers.row_state import Numbers, changed_state_error, number_rows
 from jaxroute.linen._row_module import row_module
 
 
@@ -51,7 +51,8 @@ class Experts(linen.Module):
         state = self.variable("params", "experts", init).value, number_rows((count,))
         apply = row_module(self, expert)
 
-        def run(state: PyTree, number: jax.Array, row: PyTree) -> PyTree:
-            return apply({"params": state[0]}, [state[1], number], row, **expert_options)
+        def run(state: PyTree, numbers: Numbers, row: PyTree) -> PyTree:
+            numbers = Numbers([state[1], *numbers.of_call])
+            return apply({"params": state[0]}, numbers, row, **expert_options)
 
         return run_experts(run, state, ids, x, weights, self.ignore_label)

@@ -1,10 +1,13 @@
 """A Linen recurrent layer for any mask."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import linen
+from flax.core import FrozenDict
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_array
 from jaxroute._layers.rnn import run_rnn
@@ -13,9 +16,10 @@ from jaxroute.linen._row_module import row_module
 
 
 class MaskedRNN(linen.Module):
-    """`linen.RNN` on `jaxroute.masked_scan`: any mask works, and outputs are always in time order.
+    """`linen.RNN` on `jaxroute.masked_scan`: any mask works, and `keep_order` defaults to True.
 
-    Dropout in the cell is fresh for each row, step and call. Other changes of state, such as
+    Dropout in the cell is fresh for each row, step and call. A sequence keeps one mask over all its
+    steps in the streams that `split_rngs` maps to False. Other changes of state, such as
     BatchNorm's, are refused.
     """
 
@@ -24,6 +28,9 @@ class MaskedRNN(linen.Module):
     return_carry: bool = False
     reverse: bool = False
     masked_output: Literal["zero", "hold"] = "zero"
+    keep_order: bool = True
+    unroll: int | bool = 1
+    split_rngs: Mapping[Any, bool] = FrozenDict()
 
     def __call__(
         self,
@@ -31,6 +38,7 @@ class MaskedRNN(linen.Module):
         *,
         mask: ArrayInput | None = None,
         seq_lengths: ArrayInput | None = None,
+        segment_ids: ArrayInput | None = None,
         initial_carry: PyTree = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
@@ -49,19 +57,22 @@ class MaskedRNN(linen.Module):
             row = jnp.zeros(x.shape[x.ndim - feature_axes :], x.dtype)
             self.cell(self.cell.initialize_carry(key, row.shape), row)  # pyright: ignore[reportCallIssue]
         cell, variables = self.cell.unbind()
-        apply, variables = row_module(self, cell), replicate(linen.meta.unbox(variables))
         carry, outputs = run_rnn(
-            lambda number, carry, x: apply(variables, [number], carry, x),
+            partial(
+                row_module(self, cell, self.split_rngs), replicate(linen.meta.unbox(variables))
+            ),
             lambda shape: self.cell.initialize_carry(key, shape),
             feature_axes,
             inputs,
             mask=mask,
             seq_lengths=seq_lengths,
+            segment_ids=segment_ids,
             initial_carry=initial_carry,
             time_major=self.time_major if time_major is None else time_major,
-            keep_order=keep_order,
+            keep_order=self.keep_order if keep_order is None else keep_order,
             reverse=self.reverse if reverse is None else reverse,
             masked_output=self.masked_output,
+            unroll=self.unroll,
         )
         return (
             (carry, outputs)

@@ -12,9 +12,10 @@ from jaxroute.nnx._row_module import RowModule
 
 
 class MaskedRNN(nnx.Module):
-    """`nnx.RNN` on `jaxroute.masked_scan`: any mask works, and outputs are always in time order.
+    """`nnx.RNN` on `jaxroute.masked_scan`: any mask works, and `keep_order` defaults to True.
 
-    Dropout in the cell is fresh for each row, step and call. Other changes of state, such as
+    Dropout in the cell is fresh for each row, step and call. A sequence keeps one mask over all its
+    steps in the streams that `broadcast_rngs` names. Other changes of state, such as
     BatchNorm's, are refused.
     """
 
@@ -26,12 +27,18 @@ class MaskedRNN(nnx.Module):
         return_carry: bool = False,
         reverse: bool = False,
         masked_output: Literal["zero", "hold"] = "zero",
+        keep_order: bool = True,
+        unroll: int | bool = 1,
+        broadcast_rngs: nnx.filterlib.Filter = None,
     ) -> None:
         self.cell = cell
         self.time_major = time_major
         self.return_carry = return_carry
         self.reverse = reverse
         self.masked_output = masked_output
+        self.keep_order = keep_order
+        self.unroll = unroll
+        self.broadcast_rngs = broadcast_rngs
 
     def __call__(
         self,
@@ -39,6 +46,7 @@ class MaskedRNN(nnx.Module):
         *,
         mask: ArrayInput | None = None,
         seq_lengths: ArrayInput | None = None,
+        segment_ids: ArrayInput | None = None,
         initial_carry: PyTree = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
@@ -47,7 +55,7 @@ class MaskedRNN(nnx.Module):
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
         """Returns the outputs, or `(carry, outputs)`. `rngs` is for the cell's initial carry."""
-        cell = RowModule("MaskedRNN", self.cell)
+        cell = RowModule("MaskedRNN", self.cell, self.broadcast_rngs)
         carry, outputs = run_rnn(
             partial(cell, replicate(cell.state)),
             lambda shape: self.cell.initialize_carry(shape, nnx.Rngs(0) if rngs is None else rngs),
@@ -55,11 +63,13 @@ class MaskedRNN(nnx.Module):
             inputs,
             mask=mask,
             seq_lengths=seq_lengths,
+            segment_ids=segment_ids,
             initial_carry=initial_carry,
             time_major=self.time_major if time_major is None else time_major,
-            keep_order=keep_order,
+            keep_order=self.keep_order if keep_order is None else keep_order,
             reverse=self.reverse if reverse is None else reverse,
             masked_output=self.masked_output,
+            unroll=self.unroll,
         )
         cell.advance_streams()
         return (

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxroute._layers.row_state import changed_state_error
+from jaxroute._layers.row_state import Numbers, changed_state_error
 
 
 def _streams(module: nnx.Module) -> dict[Any, nnx.RngStream]:
@@ -21,17 +21,19 @@ def _fixed_state(module: nnx.Module) -> dict[str, Any]:
 class RowModule:
     """Calls copies of a module, each with random streams of its own."""
 
-    def __init__(self, layer: str, module: nnx.Module) -> None:
+    def __init__(self, layer: str, module: nnx.Module, broadcast_rngs: Any = None) -> None:
         self._layer, self._module = layer, module
+        self._is_broadcast = nnx.filterlib.to_predicate(broadcast_rngs)
         self._graphdef, state = nnx.split(module)
         self.state, self._structure = jax.tree.flatten(state)
         self._drawn_from: set[Any] = set()
 
-    def __call__(self, state: list[Any], number: jax.Array, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, state: list[Any], numbers: Numbers, *args: Any, **kwargs: Any) -> Any:
         copy = nnx.merge(self._graphdef, self._structure.unflatten(state), copy=True)
         streams = _streams(copy)
-        for stream in streams.values():
-            stream.key.set_value(jax.random.fold_in(stream(), number))
+        for path, stream in streams.items():
+            is_broadcast = self._is_broadcast((*path, "key"), stream.key)
+            stream.key.set_value(numbers.fold_into(stream(), is_broadcast))
         counts = {path: stream.count.get_value() for path, stream in streams.items()}
         before = _fixed_state(copy)
         out = copy(*args, **kwargs)  # pyright: ignore[reportCallIssue]
