@@ -19,7 +19,7 @@ import optax
 import pytest
 from jax.experimental import topologies
 
-from jaxroute import embed_bag, embed_id, sparse
+from jaxroute import embed_bag, embed_id, route, sparse, switch_rows
 
 CARD = {
     "cuda_compute_capability": "{major: 8}",
@@ -122,3 +122,54 @@ def test_donated_steps_are_in_place_and_their_scatters_carry_hints(tx, lookup, d
     assert all("unique_indices=true" in options for options in into_tables)
     assert all(re.search("(unique_indices|indices_are_sorted)=true", x) for _, x in scatters)
     assert " while(" not in text
+
+
+def swiglu(params, x):
+    gate, up, down = (w.astype(x.dtype) for w in params)
+    return (jax.nn.silu(x @ gate) * (x @ up)) @ down
+
+
+def mixture(params, x, weights, ids):
+    return route(ids, swiglu, params, x, weights=weights, ignore_label=-1)
+
+
+def mixture_args(experts, width, hidden, k, tokens, dtype=jnp.bfloat16):
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    return (
+        [spec((experts, *shape), dtype) for shape in shapes],
+        spec((tokens, width), jnp.bfloat16),
+        spec((tokens, k), jnp.bfloat16),
+        spec((tokens, k), jnp.int32),
+    )
+
+
+MIXTRAL, FINE_GRAINED = (8, 4096, 14336, 2), (128, 2048, 768, 8)
+
+
+@pytest.mark.parametrize(("sizes", "most"), [(MIXTRAL, 4500 * MB), (FINE_GRAINED, 2800 * MB)])
+def test_training_experts_copies_no_weights(sizes, most, compiled):
+    def step(params, x, weights, ids, cotangent):
+        out, pullback = jax.vjp(lambda *data: mixture(*data, ids), params, x, weights)
+        return out, pullback(cotangent)
+
+    args = mixture_args(*sizes, 8192)
+    assert compiled(step, *args, args[1])[0] < most
+
+
+@pytest.mark.parametrize("sizes", [MIXTRAL, FINE_GRAINED])
+def test_decoding_copies_no_weights(sizes, compiled):
+    assert compiled(mixture, *mixture_args(*sizes, 32))[0] < 150 * MB
+
+
+def test_a_loss_over_a_large_vocabulary_stores_one_tile_of_logits(compiled):
+    def loss(table, hidden, labels):
+        def branch(row):
+            logits = jnp.dot(table, row[0], preferred_element_type=jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, row[1])
+
+        ids = jnp.minimum(labels, 0)
+        return switch_rows(ids, [branch], (hidden, labels), ignore_label=-1).sum()
+
+    args = [spec((rows, 1024), jnp.bfloat16) for rows in (128_000, 32_768)]
+    # All the logits would take 16.8 GB.
+    assert compiled(jax.value_and_grad(loss, (0, 1)), *args, spec((32_768,), "i"))[0] < 3000 * MB

@@ -1,5 +1,6 @@
 """Tests of kernels that need their own process: `python -m tests.kernel_worker <tasks>`."""
 
+import functools
 import hashlib
 import sys
 
@@ -49,6 +50,7 @@ def fuzz():
     """Hands kernels ids and bounds that no op would, and ops any ids and offsets."""
     from jaxroute._cpu import sum_runs as kernels
     from jaxroute._primitives.group import group
+    from jaxroute._primitives.grouped_matmul import grouped_matmul
     from jaxroute._primitives.runs import Runs
     from jaxroute._primitives.update_rows import RowSums, update_rows
 
@@ -63,7 +65,12 @@ def fuzz():
     def raw(table, ids, runs):
         options = {"skip_all": jnp.array(False), "skip_zeros": True}
         sums = RowSums(ids, runs, table)
+        matrices = jnp.ones((len(ids), 133, 3), table.dtype)
+        product = functools.partial(grouped_matmul, bounds=runs.bounds, dtype=table.dtype)
+        out, pullback = jax.vjp(product, table, matrices)
         return (
+            pullback(out),
+            out,
             kernels.sum_runs(
                 runs, table, jax.ShapeDtypeStruct((len(ids), 133), table.dtype), "add", True
             ),

@@ -1,5 +1,6 @@
 """Where the CPU kernels run, and what holds of them beyond their results."""
 
+import ctypes
 import mmap
 import os
 import shutil
@@ -17,7 +18,7 @@ import pytest
 from jax.experimental import checkify
 from jax.sharding import AxisType
 
-from jaxroute import embed_bag, embed_id, sparse
+from jaxroute import embed_bag, embed_id, route, sparse
 from jaxroute._cpu import abi
 from jaxroute._primitives.forms import named_form
 from tests import kernel_worker
@@ -322,3 +323,25 @@ def test_only_the_rows_of_a_narrow_table_are_converted(op, dtype, bags):
     assert temporary_bytes(lookup, ids, spec((10**6, 32), dtype)) < 10**6
     table, ids = np.arange(96).reshape(3, 32) % 7, np.arange(bags * 20).reshape(bags, 20) % 4 - 1
     assert_close(lookup(ids, jnp.asarray(table).astype(dtype)), lookup(ids, table))
+
+
+def test_the_threads_of_blas_are_as_they_were_after_concurrent_products():
+    from jaxroute._cpu import blas
+
+    def function(offset, *argument_types):
+        return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(blas._state[offset // 8])
+
+    if not blas.CAN_LIMIT_THREADS:
+        pytest.skip("SciPy wasn't built with OpenBLAS")
+    threads, set_threads = function(blas.GET_THREADS), function(blas.SET_THREADS, ctypes.c_int)
+    args = np.arange(512) % 4, np.ones((4, 256, 256), "f"), np.ones((512, 256), "f")
+    step = jax.jit(lambda ids, *data: route(ids, jnp.dot, *data))
+    assert "multiply_each_group" in kernels_in(step.lower(*args))
+    before = threads()
+    set_threads(3)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(lambda _: float(step(*args).min()), range(40))) == {256}
+        assert threads() == 3
+    finally:
+        set_threads(before)

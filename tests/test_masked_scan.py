@@ -120,6 +120,33 @@ def test_any_mask_matches_running_everything(reverse, hold, every_form):
         assert_close(ours(mask, (w, init, xs), cotangent), expected)
 
 
+@both_forms
+@pytest.mark.parametrize("reverse", [False, True])
+def test_packed_sequences_match_separate_ones(reverse, every_form):
+    @jax.jit
+    def step(data, cotangent, mask, segment_ids=None):
+        def run(data):
+            f, options = functools.partial(cell, data[0]), {"reverse": reverse, "unroll": 2}
+            return masked_scan(f, *data[1:], mask, segment_ids=segment_ids, **options)
+
+        return value_and_pullback(run, data, cotangent)
+
+    rng = np.random.default_rng(0)
+    for mask in masks(rng, 5, 7):
+        data = normal(rng, 2, 2) / 4, 1 + normal(rng, 5, 2) / 4, 2 + normal(rng, 5, 7, 2) / 4
+        cotangent = np.zeros((5, 2), "f"), normal(rng, 5, 7, 2)
+        # An id may come back after another, and that of a masked step may be anything.
+        ids = rng.integers(0, 2, mask.shape).cumsum(1) % 2 - 1
+        number = np.zeros_like(ids)
+        for row, own in enumerate(mask):
+            number[row, own] = np.cumsum(np.diff(ids[row, own], prepend=ids[row, own][:1]) != 0)
+        parts = [jax.device_get(step(data, cotangent, mask & (number == k))) for k in range(7)]
+        (carry, ys), grads = step(data, cotangent, mask, np.where(mask, ids, 9))
+        assert_close((ys, grads), jax.tree.map(lambda *x: sum(x), *((y, g) for (_, y), g in parts)))
+        last = np.zeros(5, int) if reverse else number.max(1)
+        assert_close(carry, [parts[k][0][0][row] for row, k in enumerate(last)])
+
+
 def double_and_add(carry, x):
     return (2 * carry + x,) * 2
 
@@ -132,6 +159,16 @@ def test_hole():
 
     assert_same(run(x), (np.array([5]), np.array([[1, 0, 5]])))
     assert_same(grad_of_sum(lambda x: run(x)[1], x), [[3, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("reverse", "expected"), [(False, [21, 21, 44, 23, 23]), (True, [45, 22, 22, 23, 0])]
+)
+def test_segments_restart_from_init(reverse, expected):
+    args = [10], [[1, 99, 2, 3, 99]], [[1, 0, 1, 1, 0]]
+    options = {"reverse": reverse, "masked_output": "hold", "unroll": True}
+    _, ys = masked_scan(double_and_add, *args, segment_ids=np.uint8([[4, 0, 4, 5, 0]]), **options)
+    assert_same(ys, [expected])
 
 
 def test_nothing_kept_and_no_steps():
@@ -213,6 +250,9 @@ def test_embeddings_train_sparsely(every_form, standard_promotion):
         ({"mask": np.ma.array([[True]], mask=True)}, TypeError, "masked array"),
         ({"mask": [True]}, ValueError, r"mask must be \[batch, time\]"),
         ({"xs": [[1.0, 2.0]]}, ValueError, "xs has shape"),
+        ({"segment_ids": [0]}, ValueError, "segment_ids has shape"),
+        ({"segment_ids": [[0.5]]}, TypeError, "segment_ids must"),
+        ({"unroll": -1}, ValueError, "unroll can't be negative"),
         ({"init": 0.0}, ValueError, "init has shape"),
         ({"masked_output": "last"}, ValueError, "masked_output must be"),
         ({"f": lambda c, x: c}, TypeError, "must return a pair"),

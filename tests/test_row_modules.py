@@ -167,7 +167,51 @@ def test_time_major_and_other_batch_ranks():
     assert_close(rnn(X.swapaxes(0, 1), mask=MASK.T, time_major=True), expected.swapaxes(0, 1))
     assert_close(rnn(X[1], mask=MASK[1]), expected[1])
     assert_close(rnn(X[None], seq_lengths=LENGTHS[None]), expected[None])
-    with pytest.raises(ValueError, match="time order"):
-        rnn(X, keep_order=False)
     with pytest.raises(ValueError, match="mask has shape"):
         rnn(X, mask=MASK.T)
+
+
+def test_options_of_the_constructor_match_flax():
+    options = {"reverse": True, "keep_order": False, "unroll": 2}
+    cell = nnx.GRUCell(2, 3, rngs=nnx.Rngs(0))
+    expected = loops.keep_steps(MASK, np.asarray(nnx.RNN(cell, **options)(X, seq_lengths=LENGTHS)))
+    ours = jaxroute.nnx.MaskedRNN(cell, **options)
+    assert_close(ours(X, seq_lengths=LENGTHS), expected)
+    left_padded = ours(np.roll(X[2:], 2, 1), mask=MASK[2:, ::-1])
+    assert_close(left_padded, np.roll(expected[2:], 2, 1))
+
+    ours, theirs = (
+        rnn(linen.GRUCell(3), **options) for rnn in (jaxroute.linen.MaskedRNN, linen.RNN)
+    )
+    variables = theirs.init(KEY, X)
+    expected = loops.keep_steps(MASK, np.asarray(theirs.apply(variables, X, seq_lengths=LENGTHS)))
+    assert_close(ours.apply(variables, X, mask=MASK), expected)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_packed_sequences(reverse):
+    in_nnx = jaxroute.nnx.MaskedRNN(nnx.GRUCell(2, 3, rngs=nnx.Rngs(0)), reverse=reverse)
+    in_linen = jaxroute.linen.MaskedRNN(linen.GRUCell(3), reverse=reverse)
+    for rnn in (in_nnx, in_linen.bind(in_linen.init(KEY, X))):
+        packed = rnn(X.reshape(12, 1, 2), segment_ids=np.arange(12)[:, None] // 4, time_major=True)
+        assert_close(packed.reshape(3, 4, 3), rnn(X))
+
+
+def test_one_dropout_mask_for_all_steps_of_a_sequence():
+    def in_nnx(name):
+        cell = NnxDropoutCell(nnx.Dropout(0.5, rngs=nnx.Rngs(dropout=1)))
+        rnn = jaxroute.nnx.MaskedRNN(cell, broadcast_rngs=name)
+        return [rnn(x, segment_ids=ids) for _ in "ab"]
+
+    def in_linen(name):
+        cell = LinenCell(linen.Dropout(0.5, deterministic=False))
+        rnn = jaxroute.linen.MaskedRNN(cell, split_rngs={"params": False, name: False})
+        twice = lambda rnn: [rnn(x, segment_ids=ids) for _ in "ab"]  # noqa: E731
+        return rnn.apply({}, rngs={"dropout": KEY}, method=twice)
+
+    x, ids = np.ones((2, 4, 64), np.float32), [[0, 0, 1, 1]] * 2
+    for run in (in_nnx, in_linen):
+        out = np.array(run("dropout"))
+        assert_same(out[:, :, ::2], out[:, :, 1::2])
+        assert_all_differ(out[:, :, ::2])
+        assert_all_differ(*run("another"))

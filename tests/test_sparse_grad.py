@@ -181,7 +181,7 @@ def test_a_column_of_biases(rows, lookup):
 
 
 @pytest.mark.parametrize("lookup", [embed_id, lambda i, t: t[i]], ids=["embed_id", "indexing"])
-def test_lookup_in_a_cond_in_a_branch(lookup, every_tactic):
+def test_lookup_in_a_cond_in_a_branch(lookup, every_form):
     def loss(params, ids):
         def branch(i):
             return lax.cond(i > 0, lambda: jnp.sin(lookup(i, params["embedding"])), lambda: W[0])

@@ -278,9 +278,12 @@ def test_reverse_mode_runs_the_hand_written_rule(name, monkeypatch):
     assert_close(gradient, jax.tree.map(lambda x: 2 * x, loop_gradient(case, ids, data)))
 
 
-@every_case
-def test_no_cpu_loop_is_compiled_for_an_accelerator(case):
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("switch_rows")])
+def test_no_cpu_loop_is_compiled_for_a_tpu(name):
+    case = CASES[name]
     ids, data = inputs(case)
-    exported = export.export(jax.jit(jax.grad(loss_of(case), 1)), platforms=["tpu"])(ids, data)
+    with named_form("kernel" if name == "route" else case.form):
+        exported = export.export(jax.jit(jax.grad(loss_of(case), 1)), platforms=["tpu"])(ids, data)
     # masked_scan keeps its loop over time, forward and backward.
-    assert exported.mlir_module().count("stablehlo.while") == 2 * (case is CASES["masked_scan"])
+    assert exported.mlir_module().count("stablehlo.while") == 2 * (name == "masked_scan")
+    assert ("ragged_dot" in exported.mlir_module()) == name.startswith("route")

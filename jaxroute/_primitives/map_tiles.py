@@ -49,20 +49,31 @@ def map_tiles(
     # A function that communicates along an axis needs the same ids all along it anyway.
     lockstep = frozenset().union(*(collective_axes(task.jaxpr) for task in tasks))
 
-    def work(tasks: Sequence[Task]) -> Tiled:
+    def work(tasks: Sequence[Task], outputs: tuple[Part, ...]) -> Tiled:
         stages = tuple(_stage(task, inputs, outputs) for task in tasks)
         return Tiled(stages, costs, inputs, outputs, flag, lockstep)
 
     arrays = vary_along(varying_axes(bounds) - lockstep, [x for _, x in operands])
-    types = [stacked_type(output.aval, count) for output in outputs]
-    # Nothing can see into a primitive. So checks and prints get a loop of their own, which is
-    # computed only if there are any.
-    expand("cpu", bounds, *lax.stop_gradient(arrays), work=work(tasks), types=types)
+    _run_side_effects(bounds, work(tasks, ()), arrays)
     quiet = [
         task._replace(jaxpr=replace_equations(task.jaxpr, is_side_effect, lambda *_: []))
         for task in tasks
     ]
-    return over_groups(bounds, work(quiet), arrays, types)
+    types = [stacked_type(output.aval, count) for output in outputs]
+    return over_groups(bounds, work(quiet, outputs), arrays, types)
+
+
+def _run_side_effects(bounds: jax.Array, work: Tiled, arrays: list[jax.Array]) -> None:
+    """Nothing can see into a primitive, so checks and prints get a loop that has no results.
+
+    JAX drops it unless it has such effects, or checkify gives it some.
+    """
+    # With Explicit axes, vmap can slice an array at a batched position only if it is batched too.
+    arrays = [
+        x if kind is Kind.SHARED else select_rows(bounds[0] == 0, x, x)
+        for kind, x in zip(work.operand_kinds, lax.stop_gradient(arrays), strict=True)
+    ]
+    expand("cpu", bounds, *arrays, work=work, types=())
 
 
 def _stage(task: Task, inputs: Sequence[Part], outputs: Sequence[Part]) -> Stage:
@@ -79,7 +90,7 @@ def _stage(task: Task, inputs: Sequence[Part], outputs: Sequence[Part]) -> Stage
         results = jax.vmap(lambda _, row: walk(task.jaxpr, row), (0, axes))(live, filled)
         return [
             shard_as(vary_along(varying_axes(like), keep_rows(live, y)), ((), *axes_of(like)), like)
-            for y, (_, like) in zip(results, outputs, strict=True)
+            for y, (_, like) in zip(results, outputs, strict=False)
         ]
 
     return Stage(body, task.groups, task.reads, tuple(range(len(outputs))))

@@ -201,12 +201,11 @@ def _as_one_lane(work: Work, program: Program, bounds: jax.Array, operands: Any,
 
 def _add_lane(arrays: Any, axes: Any, *, work: Work, types: Any) -> Any:
     in_every_lane = [True, *(kind is Kind.ROWS for kind in work.operand_kinds)]
-    out_axes = [
-        0 if each or axis is not None else None
-        for each, axis in zip(in_every_lane, axes, strict=True)
-    ]
-    arrays = jax.vmap(lambda *arrays: list(arrays), tuple(axes), out_axes)(*arrays)
-    bounds, *operands = (x[None] if a is None else x for x, a in zip(arrays, out_axes, strict=True))
+    own = {k: x for k, x in enumerate(arrays) if in_every_lane[k] or axes[k] is not None}
+    own = jax.vmap(lambda own: own, ({k: axes[k] for k in own},))(own)
+    bounds, *operands = (
+        own[k] if k in own else lax.broadcast(x, (1,)) for k, x in enumerate(arrays)
+    )
     types = [stacked_type(y, bounds.shape[0], like=bounds) for y in types]
     return over_groups(bounds, work, operands, types), [0] * len(types)
 

@@ -11,7 +11,7 @@ from jax.interpreters import ad
 from jaxroute._core.arrays import is_static, select_rows
 from jaxroute._core.costs import Kind
 from jaxroute._core.derivatives import cast_back, needs_widening, widened
-from jaxroute._mesh.sharding import vary_together, zeros_like
+from jaxroute._mesh.sharding import zeros_like
 
 
 class Stage(NamedTuple):
@@ -146,5 +146,6 @@ def _loop(
             jnp.arange(tiles.rows // tiles.size + len(tiles.ends), dtype=jnp.int32),
         )
     else:
-        carry = lax.fori_loop(*vary_together((jnp.int32(0), turns)), take_turn, carry)
+        # Unlike a constant, this zero has the mesh of `turns`, without which vmap can't batch it.
+        carry = lax.fori_loop(turns - turns, turns, take_turn, carry)
     return [total for total, _ in carry]

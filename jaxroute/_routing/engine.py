@@ -53,7 +53,9 @@ def run_routed(families: Sequence[Family], ids: Ids, x: list[jax.Array]) -> list
         return [y.reshape(*shape, *y.shape[2:]) for y in results]
 
     run = partial(_run, families, devices.is_one)
-    return devices.for_each(flatten, run, unflatten, (choices, x))
+    return list(
+        map(choices.blank_unselected, devices.for_each(flatten, run, unflatten, (choices, x)))
+    )
 
 
 def _run(families: Sequence[Family], is_one_device: bool, inputs: Any) -> list[jax.Array]:
@@ -61,14 +63,13 @@ def _run(families: Sequence[Family], is_one_device: bool, inputs: Any) -> list[j
     choices, rows = inputs
     groups, group = _number_groups(families, choices)
     if suits_unsorted(families, group.size, is_one_device):
-        results = run_unsorted(families, groups, group, rows)
-    else:
-        order, bounds = sorted_by(group.ravel(), groups[-1].stop)
-        live = jnp.arange(group.size, dtype=jnp.int32) < bounds[-1]
-        placement = Placement.of(jnp.where(live, order, order[0]), live, choices.selected)
-        results = _run_sorted(families, groups, bounds, live, dispatch(placement, rows))
-        results = combine(placement, results)
-    return list(map(choices.blank_unselected, results))
+        return run_unsorted(families, groups, group, rows)
+    order, bounds = sorted_by(group.ravel(), groups[-1].stop)
+    live = jnp.arange(group.size, dtype=jnp.int32) < bounds[-1]
+    placement = Placement.of(jnp.where(live, order, order[0]), live, choices.selected)
+    return combine(
+        placement, _run_sorted(families, groups, bounds, live, dispatch(placement, rows))
+    )
 
 
 def _number_groups(families: Sequence[Family], choices: Selection) -> tuple[list[range], jax.Array]:
