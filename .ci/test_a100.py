@@ -172,4 +172,4 @@ def test_a_loss_over_a_large_vocabulary_stores_one_tile_of_logits(compiled):
 
     args = [spec((rows, 1024), jnp.bfloat16) for rows in (128_000, 32_768)]
     # All the logits would take 16.8 GB.
-    assert compiled(jax.value_and_grad(loss, (0, 1)), *args, spec((32_768,), "i"))[0] < 3000 * MB
+    assert compiled(jax.value_and_grad(loss, (0, 1)), *args, spec((32_768,), "i"))[0] < 2000 * MB

@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding
 from numba.extending import get_cython_function_address
-from scipy.linalg import cython_blas
+from scipy.linalg import cython_blas  # pyright: ignore[reportAttributeAccessIssue]
 
 from jaxroute._cpu.compiling import inlined
 from jaxroute._cpu.memory import (

@@ -71,7 +71,7 @@ def run_locally(jaxpr: Jaxpr, axes: frozenset[str]) -> Callable[..., list[Any]]:
 
     def apply(eqn: Equation, operands: list[Any]) -> list[Any]:
         operands, primitive = vary_along(axes, operands), eqn.primitive
-        params = {
+        params: dict[str, Any] = {
             name: _local_sharding(param, axes) if isinstance(param, NamedSharding) else param
             for name, param in eqn.params.items()
         }

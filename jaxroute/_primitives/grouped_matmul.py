@@ -58,7 +58,7 @@ class _Bilinear:
         def run(bounds: jax.Array, operands: Any, types: Any) -> list[jax.Array]:
             options = {"result_types": jax.ShapeDtypeStruct(types[0].shape, types[0].dtype)}
             if platform == "tpu" and is_static(rows):
-                return [self.ragged(bounds, *operands, types[0].dtype)]
+                return [self.ragged(bounds, operands[0], operands[1], types[0].dtype)]
             is_plain = {x.dtype for x in (*operands, *types)} <= KERNEL_FLOATS
             is_plain &= isinstance(self.precision, tuple | None)
             if platform == "cpu" and is_plain and may_use_kernel(operands, lambda: True):
@@ -176,8 +176,8 @@ def _in_xla(
     starts, ends, (head, tile) = bounds[:-1], bounds[1:], head_and_tile(count, groups)
 
     def multiply(live: jax.Array, dtype: Any, *parts: jax.Array) -> jax.Array:
-        parts = parts if kind is Kind.ROWS else tuple(keep_rows(live, part) for part in parts)
-        return work.multiply(*parts, dtype)
+        a, b = parts if kind is Kind.ROWS else (keep_rows(live, part) for part in parts)
+        return work.multiply(a, b, dtype)
 
     def in_one_batch() -> jax.Array:
         rows = starts[:, None] + jnp.arange(head, dtype=jnp.int32)[None]
@@ -210,12 +210,12 @@ def _in_xla(
     )[0]
 
 
-def _on_cpu(bounds: jax.Array, *operands: jax.Array, result_types: Any, work: Any, **_: Any) -> Any:
+def _on_cpu(bounds: jax.Array, a: Any, b: Any, *, result_types: Any, work: Any, **_: Any) -> Any:
     from jaxroute._cpu import grouped_matmul as kernels
 
     if isinstance(work, OuterProducts):
-        return kernels.outer_products(bounds, *operands, result_types)
-    return kernels.product(bounds, *operands, result_types, work.transposed, work.rounding)
+        return kernels.outer_products(bounds, a, b, result_types)
+    return kernels.product(bounds, a, b, result_types, work.transposed, work.rounding)
 
 
 GROUPED_MATMUL = Move("grouped_matmul", _in_xla, _on_cpu)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxroute._core.arrays import PyTree, is_static, keep_rows, select_rows
 from jaxroute._core.costs import Kind, RowCosts
@@ -20,9 +21,9 @@ from jaxroute._primitives.platforms import on_one_cpu
 from jaxroute._primitives.regroup import Placement, combine, dispatch, filler_from
 from jaxroute._primitives.rows import take_rows
 
-# A batch is not halved further once a step costs fewer multiply-adds than this.
-LEAST_STEP_COST = 250_000
-STEPS_PER_CHUNK = 8
+# In multiply-adds: the least for a step of the whole batch to be worth narrowing, and of a part.
+LEAST_BATCH_COST, LEAST_STEP_COST = 2_000_000, 250_000
+STEPS_PER_CHUNK = 16
 
 
 class Steps(NamedTuple):
@@ -40,19 +41,15 @@ class _Scan(NamedTuple):
     """The carry and input of some row's first kept step, on which `f` really is evaluated."""
     unroll: int | bool
 
-    def run(self, init: PyTree, carry: PyTree, steps: Steps, reverse: bool = False) -> Any:
-        """Over every step, with time first. The outputs of those that aren't kept mean nothing."""
-        xs = select_rows(steps.kept, steps.xs, self.filler[1])
-        prepared = jax.vmap(partial(map_rows, self.f.prepare))(steps.kept, xs)
+    def prepare(self, kept: jax.Array, xs: PyTree) -> PyTree:
+        """The part of one step that needs no carry."""
+        return map_rows(self.f.prepare, kept, select_rows(kept, xs, self.filler[1]))
 
-        def take_step(carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
-            start = carry if step.restarts is None else select_rows(step.restarts, init, carry)
-            start = select_rows(step.kept, start, self.filler[0])
-            new, y = map_rows(self.f.finish, step.kept, start, step.xs)
-            return jax.tree.map(shard_like, select_rows(step.kept, new, carry), carry), y
-
-        steps = steps._replace(xs=prepared)
-        return lax.scan(take_step, carry, steps, reverse=reverse, unroll=self.unroll)
+    def finish(self, init: PyTree, carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
+        """The rest. Its results mean nothing where the step isn't kept."""
+        start = carry if step.restarts is None else select_rows(step.restarts, init, carry)
+        start = select_rows(step.kept, start, self.filler[0])
+        return map_rows(self.f.finish, step.kept, start, step.xs)
 
 
 def scan_rows(
@@ -79,9 +76,10 @@ def _widths(f: RowFunction, batch: int, time: int) -> list[int]:
     kinds = [Kind.SHARED] * len(f.closed_over)
     kinds += [Kind.ROWS] * (len(f.trace.jaxpr.invars) - len(kinds))
     cost = RowCosts.of(f.trace.jaxpr, kinds).multiply_adds
-    narrower = {-(-batch // parts) for parts in (2, 4, 8)}
-    worthwhile = {w for w in narrower if counts_as_large(w * cost >= LEAST_STEP_COST)}
-    return [batch] if named_form.value == "portable" else sorted({batch} | worthwhile)
+    if named_form.value == "portable" or not counts_as_large(batch * cost >= LEAST_BATCH_COST):
+        return [batch]
+    widths = {-(-batch * eighths // 8) for eighths in (1, 2, 4, 6, 8)}
+    return sorted(w for w in widths if counts_as_large(w * cost >= LEAST_STEP_COST))
 
 
 def _first_kept(init: PyTree, steps: Steps, reverse: bool) -> PyTree:
@@ -96,7 +94,13 @@ def _swap(tree: PyTree) -> PyTree:
 
 
 def _scan_every_step(scan: _Scan, reverse: bool, init: Any, steps: Steps) -> Any:
-    carry, ys = scan.run(init, init, _swap(steps), reverse)
+    def take_step(carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
+        new, y = scan.finish(init, carry, step)
+        return jax.tree.map(shard_like, select_rows(step.kept, new, carry), carry), y
+
+    by_time = _swap(steps)
+    by_time = by_time._replace(xs=jax.vmap(scan.prepare)(by_time.kept, by_time.xs))
+    carry, ys = lax.scan(take_step, init, by_time, reverse=reverse, unroll=scan.unroll)
     return carry, [keep_rows(steps.kept, y) for y in _swap(ys)]
 
 
@@ -110,8 +114,8 @@ def _scan_kept_steps(
 ) -> Any:
     """Moves each row's kept steps to the front, and the longest rows to the top.
 
-    The rows still running are then always the first ones, and each chunk of steps takes only a
-    width that covers them.
+    The rows still running are then always the first ones, so each step takes only a width that
+    covers them, and a chunk of steps without any is skipped whole.
     """
     (batch, time), mask = steps.kept.shape, steps.kept
     chunks = -(-time // tile_rows(STEPS_PER_CHUNK))
@@ -129,16 +133,26 @@ def _scan_kept_steps(
     )
     init = dispatch(rows, init)
 
-    def run_narrow(width: int, carry: PyTree, chunk: Steps) -> Any:
-        first, current = jax.tree.map(lambda x: x[:width], (init, carry))
-        new, ys = scan.run(first, current, jax.tree.map(lambda x: x[:, :width], chunk))
-        return [_padded(c, 0, batch) for c in new], [_padded(y, 1, batch) for y in ys]
+    # Saved activations would be stored at every width for every step, so only carries are.
+    def run_narrow(width: int, carry: PyTree, step: Steps) -> Any:
+        first, current, step = jax.tree.map(lambda x: x[:width], (init, carry, step))
+        results = scan.finish(first, current, step._replace(xs=scan.prepare(step.kept, step.xs)))
+        return jax.tree.map(lambda x: _padded(x, batch), results)
 
-    # Saved activations would be stored at every width for every step, so they are recomputed.
     @recomputed
+    def run_step(carry: PyTree, step: Steps) -> Any:
+        size = (step.kept.sum(dtype=jnp.int32) > jnp.array([0, *widths[:-1]], jnp.int32)).sum()
+        branches = [recomputed(partial(run_narrow, width)) for width in widths]
+        new, ys = devices.switch(size, branches, carry, step)
+        return select_rows(step.kept, new, carry), ys
+
+    def save_and_run(carry: PyTree, step: Steps) -> Any:
+        return run_step([checkpoint_name(x, "jaxroute_carry") for x in carry], step)
+
+    @partial(recomputed, policy=jax.checkpoint_policies.save_only_these_names("jaxroute_carry"))
     def run_chunk(carry: PyTree, chunk: Steps) -> Any:
-        size = (chunk.kept[0].sum(dtype=jnp.int32) > jnp.array([0, *widths[:-1]], jnp.int32)).sum()
-        new, ys = devices.switch(size, [partial(run_narrow, w) for w in widths], carry, chunk)
+        every_step = partial(lax.scan, save_and_run, unroll=scan.unroll)
+        new, ys = devices.switch(chunk.kept[0, 0], [every_step], carry, chunk)
         return select_rows(chunk.kept[0], new, carry), ys
 
     flat = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (steps.xs, steps.restarts))
@@ -148,6 +162,5 @@ def _scan_kept_steps(
     return [c[:, 0] for c in combine(rows, carry)], ys
 
 
-def _padded(x: jax.Array, axis: int, size: int) -> jax.Array:
-    shape = (*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :])
-    return jnp.concatenate([x, jnp.zeros(shape, x.dtype)], axis)
+def _padded(x: jax.Array, rows: int) -> jax.Array:
+    return jnp.concatenate([x, jnp.zeros((rows - len(x), *x.shape[1:]), x.dtype)])

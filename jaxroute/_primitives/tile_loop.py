@@ -131,7 +131,7 @@ def _loop(
 
         parts = body(live, *(read(*source) for source in sources))
         each = zip(results, carry, parts, strict=True)
-        return [write(kind, *state, part) for (kind, _), state, part in each]
+        return [write(kind, total, wide, part) for (kind, _), (total, wide), part in each]
 
     # A narrow result has a wide sum beside it, for the one group that is being added up.
     carry = [
