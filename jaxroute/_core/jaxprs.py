@@ -1,6 +1,7 @@
 """The one walker of jaxprs, and what differs between JAX releases in reading them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax.core
@@ -112,6 +113,33 @@ def replace_equations(
 
     types = [var.aval for var in open_jaxpr(jaxpr)[0].invars]
     return jax.make_jaxpr(lambda *args: walk(jaxpr, args, apply))(*types)
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """Those that aren't literals."""
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def split_by_scope(closed: Jaxpr, prefix: str, results: Sequence[int]) -> Iterator[Any]:
+    """Parts the trace of pure functions that ran in turn, in the scopes `prefix` + 0, 1 and so on.
+
+    Each had an equal share of the arguments, and that many `results`. Gives (jaxpr, constants).
+    """
+    jaxpr, constants = open_jaxpr(closed)
+    values, share = (
+        dict(zip(jaxpr.constvars, constants, strict=True)),
+        len(jaxpr.invars) // len(results),
+    )
+    equations, outputs = [[] for _ in results], iter(jaxpr.outvars)
+    for eqn in jaxpr.eqns:
+        scope = str(eqn.source_info.name_stack).partition("/")[0]
+        equations[int(scope.removeprefix(prefix))].append(eqn)
+    for k, (eqns, count) in enumerate(zip(equations, results, strict=True)):
+        outvars, invars = list(itertools.islice(outputs, count)), jaxpr.invars[k * share :][:share]
+        read = variables([*(atom for eqn in eqns for atom in eqn.invars), *outvars])
+        own = {var: values[var] for var in read if var in values}
+        part = jaxpr.replace(constvars=[], invars=[*own, *invars], outvars=outvars, eqns=eqns)
+        yield part, list(own.values())
 
 
 def is_side_effect(eqn: Equation) -> bool:

@@ -1,13 +1,14 @@
 """A user's function of one row, traced once and parted from the arrays that it closes over."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxroute._core.arrays import PyTree
 from jaxroute._core.compiled import Trace, holds_tracers
+from jaxroute._core.jaxprs import Jaxpr, open_jaxpr, split_by_scope
 from jaxroute._core.row_keys import with_own_keys
 from jaxroute._mesh.sharding import row_type, varying_axes
 
@@ -57,8 +58,28 @@ def trace_row_function(fn: Callable[..., Any], *types: PyTree, given: PyTree) ->
     # JAX caches traces by function, which would miss a change to what `fn` closes over.
     closed, results = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*types)
     closed = with_own_keys(closed)
-    trace = Trace.of(closed, with_rules=holds_tracers((given, closed.consts)))
-    return RowFunction(list(closed.consts), trace, jax.tree.structure(results))
+    return _row_function(*open_jaxpr(closed), results, given)
+
+
+def trace_branches(
+    branches: Sequence[Callable[..., Any]], row: PyTree, given: PyTree
+) -> list[RowFunction]:
+    """`trace_row_function` of each, in one trace, since starting one is most of an eager call."""
+
+    def run_each(*rows: PyTree) -> list[PyTree]:
+        each = enumerate(zip(branches, rows, strict=True))
+        return [jax.named_call(branch, name=f"branch_{k}")(own) for k, (branch, own) in each]
+
+    closed, results = jax.make_jaxpr(run_each, return_shape=True)(*[row] * len(branches))
+    if closed.effects or with_own_keys(closed) is not closed:
+        return [trace_row_function(branch, row, given=given) for branch in branches]
+    parts = split_by_scope(closed, "branch_", [len(jax.tree.leaves(each)) for each in results])
+    return [_row_function(*part, own, given) for part, own in zip(parts, results, strict=True)]
+
+
+def _row_function(jaxpr: Jaxpr, closed_over: Any, results: PyTree, given: PyTree) -> RowFunction:
+    trace = Trace.of(jaxpr, with_rules=holds_tracers((given, closed_over)))
+    return RowFunction(list(closed_over), trace, jax.tree.structure(results))
 
 
 def map_rows(fn: Callable[..., PyTree], flags: jax.Array, *rows: PyTree) -> PyTree:

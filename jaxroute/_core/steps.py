@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Literal
 
 from jaxroute._core.derivatives import narrowed, needs_widening, widened
-from jaxroute._core.jaxprs import Equation, Jaxpr, equations_within, walk
+from jaxroute._core.jaxprs import Equation, Jaxpr, equations_within, variables, walk
 
 PRODUCTS = {"dot_general", "conv_general_dilated"}
 
@@ -28,7 +27,7 @@ class StepFunction(NamedTuple):
         xs = jaxpr.invars[first_x:]
         early = _early_equations(jaxpr, carry, xs)
         late = [eqn for eqn in jaxpr.eqns if id(eqn) not in early]
-        read = {*_variables(jaxpr.outvars), *(v for eqn in late for v in _variables(eqn.invars))}
+        read = {*variables(jaxpr.outvars), *(v for eqn in late for v in variables(eqn.invars))}
         made = [var for eqn in jaxpr.eqns if id(eqn) in early for var in eqn.outvars]
         handed = [var for var in (*xs, *made) if var in read]
         needed = _ancestors(jaxpr, [eqn for eqn in jaxpr.eqns if id(eqn) in early])
@@ -53,14 +52,10 @@ class StepFunction(NamedTuple):
         return [x if wide is None else narrowed(wide, x) for wide, x in pairs]
 
 
-def _variables(atoms: Any) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _descendants(jaxpr: Jaxpr, variables: Any, always: Any = lambda eqn: False) -> set[int]:
-    reached, found = set(variables), set()
+def _descendants(jaxpr: Jaxpr, sources: Any, always: Any = lambda eqn: False) -> set[int]:
+    reached, found = set(sources), set()
     for eqn in jaxpr.eqns:
-        if always(eqn) or reached.intersection(_variables(eqn.invars)):
+        if always(eqn) or reached.intersection(variables(eqn.invars)):
             reached.update(eqn.outvars)
             found.add(id(eqn))
     return found
@@ -71,7 +66,7 @@ def _ancestors(jaxpr: Jaxpr, equations: list[Equation]) -> list[Equation]:
     wanted, found = {var for eqn in equations for var in eqn.outvars}, []
     for eqn in reversed(jaxpr.eqns):
         if wanted.intersection(eqn.outvars):
-            wanted.update(_variables(eqn.invars))
+            wanted.update(variables(eqn.invars))
             found.append(eqn)
     return found[::-1]
 

@@ -7,6 +7,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding
 
 from jaxroute._core.arrays import PyTree, keep_rows
@@ -19,6 +20,15 @@ from jaxroute._mesh.sharding import (
     varying_axes,
     zeros_like,
 )
+
+
+@custom_vmap
+def _greatest_of_lanes(index: jax.Array) -> jax.Array:
+    """With an index for each lane, vmap would run every branch."""
+    return index
+
+
+_greatest_of_lanes.def_vmap(lambda _, __, index: (_greatest_of_lanes(index.max(initial=0)), False))
 
 
 class Devices(NamedTuple):
@@ -82,12 +92,12 @@ class Devices(NamedTuple):
     def switch(
         self, index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any
     ) -> Any:
-        """Runs the last branch that any device asks for, where index 0 asks for zeros.
+        """Runs the last branch that any device, or lane of vmap, asks for. 0 asks for zeros.
 
         The gradient of a shared parameter is summed inside the branch, so devices that took
         different ones would wait for each other forever.
         """
-        index = jnp.asarray(index, jnp.int32)
+        index = _greatest_of_lanes(jnp.asarray(index, jnp.int32))
 
         def zeros(*operands: Any) -> Any:
             return jax.tree.map(zeros_like, jax.eval_shape(branches[0], *operands))

@@ -7,7 +7,7 @@ import jax
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree, check_alike
 from jaxroute._core.ids import check_ids
-from jaxroute._core.row_functions import check_leading_axes, one_row, trace_row_function
+from jaxroute._core.row_functions import check_leading_axes, one_row, trace_branches
 from jaxroute._routing.engine import run_one_each
 from jaxroute._routing.families import of_branches
 
@@ -42,7 +42,7 @@ def switch_rows(
     shape = checked.values.shape
     check_leading_axes("switch_rows", "x", x, shape, "the shape of ids")
     row = one_row(x, len(shape), (checked, x))
-    traced = [trace_row_function(branch, row, given=x) for branch in branches]
+    traced = trace_branches(branches, row, given=x)
     check_alike("switch_rows", "the result of branches", [each.result_types for each in traced])
     families = of_branches(traced, checked.values.size)
     return traced[0].results.unflatten(run_one_each(families, checked, jax.tree.leaves(x)))

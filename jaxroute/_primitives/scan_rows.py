@@ -23,7 +23,8 @@ from jaxroute._primitives.rows import take_rows
 
 # In multiply-adds: the least for a step of the whole batch to be worth narrowing, and of a part.
 LEAST_BATCH_COST, LEAST_STEP_COST = 2_000_000, 250_000
-STEPS_PER_CHUNK = 16
+# Skipping steps a chunk at a time is quicker than one at a time, but each chunk is copied.
+MOST_CHUNK_STEPS, MOST_CHUNK_COST = 16, 80_000_000
 
 
 class Steps(NamedTuple):
@@ -41,9 +42,10 @@ class _Scan(NamedTuple):
     """The carry and input of some row's first kept step, on which `f` really is evaluated."""
     unroll: int | bool
 
-    def prepare(self, kept: jax.Array, xs: PyTree) -> PyTree:
+    def prepare(self, step: Steps) -> Steps:
         """The part of one step that needs no carry."""
-        return map_rows(self.f.prepare, kept, select_rows(kept, xs, self.filler[1]))
+        xs = select_rows(step.kept, step.xs, self.filler[1])
+        return step._replace(xs=map_rows(self.f.prepare, step.kept, xs))
 
     def finish(self, init: PyTree, carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
         """The rest. Its results mean nothing where the step isn't kept."""
@@ -60,22 +62,27 @@ def scan_rows(
     closed_over = [stop_gradient_unless(on_any_device(any_kept, x), x) for x in f.closed_over]
     filler = devices.filler_from_any_device(any_kept, _first_kept(init, steps, reverse))
     scan = _Scan(StepFunction.of(f.trace.jaxpr, closed_over, len(init)), filler, unroll)
-    every_step = partial(_scan_every_step, scan, reverse)
+    cost, batch = _row_cost(f), steps.kept.shape[0]
+    widths = _widths(cost, batch) if is_static(*steps.kept.shape) else []
+    # Small steps gain from taking their inputs' products all at once. Large ones lose the cache.
+    every_step = partial(_scan_every_step, scan, reverse, len(widths) < 2)
     if must_not_run_idle(f.trace.jaxpr):
         every_step = partial(_unless_idle, every_step, devices)
-
-    widths = _widths(f, *steps.kept.shape) if is_static(*steps.kept.shape) else []
     if len(widths) < 2:
         return every_step(init, steps)
-    kept_steps = partial(_scan_kept_steps, scan, devices, reverse, widths)
+    chunk = tile_rows(min(-(-MOST_CHUNK_COST // (batch * cost)), MOST_CHUNK_STEPS))
+    kept_steps = partial(_scan_kept_steps, scan, devices, reverse, widths, chunk)
     return on_one_cpu(kept_steps, every_step, init, steps)
 
 
-def _widths(f: RowFunction, batch: int, time: int) -> list[int]:
-    """The batch sizes that a step is compiled for."""
+def _row_cost(f: RowFunction) -> int:
     kinds = [Kind.SHARED] * len(f.closed_over)
     kinds += [Kind.ROWS] * (len(f.trace.jaxpr.invars) - len(kinds))
-    cost = RowCosts.of(f.trace.jaxpr, kinds).multiply_adds
+    return RowCosts.of(f.trace.jaxpr, kinds).multiply_adds
+
+
+def _widths(cost: int, batch: int) -> list[int]:
+    """The batch sizes that a step is compiled for."""
     if named_form.value == "portable" or not counts_as_large(batch * cost >= LEAST_BATCH_COST):
         return [batch]
     widths = {-(-batch * eighths // 8) for eighths in (1, 2, 4, 6, 8)}
@@ -93,13 +100,14 @@ def _swap(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), tree)
 
 
-def _scan_every_step(scan: _Scan, reverse: bool, init: Any, steps: Steps) -> Any:
+def _scan_every_step(
+    scan: _Scan, reverse: bool, prepares_all: bool, init: Any, steps: Steps
+) -> Any:
     def take_step(carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
-        new, y = scan.finish(init, carry, step)
+        new, y = scan.finish(init, carry, step if prepares_all else scan.prepare(step))
         return jax.tree.map(shard_like, select_rows(step.kept, new, carry), carry), y
 
-    by_time = _swap(steps)
-    by_time = by_time._replace(xs=jax.vmap(scan.prepare)(by_time.kept, by_time.xs))
+    by_time = jax.vmap(scan.prepare)(_swap(steps)) if prepares_all else _swap(steps)
     carry, ys = lax.scan(take_step, init, by_time, reverse=reverse, unroll=scan.unroll)
     return carry, [keep_rows(steps.kept, y) for y in _swap(ys)]
 
@@ -110,7 +118,13 @@ def _unless_idle(run: Any, devices: Devices, init: PyTree, steps: Steps) -> Any:
 
 
 def _scan_kept_steps(
-    scan: _Scan, devices: Devices, reverse: bool, widths: list[int], init: Any, steps: Steps
+    scan: _Scan,
+    devices: Devices,
+    reverse: bool,
+    widths: list[int],
+    most_steps: int,
+    init: Any,
+    steps: Steps,
 ) -> Any:
     """Moves each row's kept steps to the front, and the longest rows to the top.
 
@@ -118,7 +132,7 @@ def _scan_kept_steps(
     covers them, and a chunk of steps without any is skipped whole.
     """
     (batch, time), mask = steps.kept.shape, steps.kept
-    chunks = -(-time // tile_rows(STEPS_PER_CHUNK))
+    chunks = -(-time // most_steps)
     length = -(-time // chunks)
     lengths = mask.sum(1, dtype=jnp.int32)
     order = jnp.argsort(-lengths).astype(jnp.int32)
@@ -136,7 +150,7 @@ def _scan_kept_steps(
     # Saved activations would be stored at every width for every step, so only carries are.
     def run_narrow(width: int, carry: PyTree, step: Steps) -> Any:
         first, current, step = jax.tree.map(lambda x: x[:width], (init, carry, step))
-        results = scan.finish(first, current, step._replace(xs=scan.prepare(step.kept, step.xs)))
+        results = scan.finish(first, current, scan.prepare(step))
         return jax.tree.map(lambda x: _padded(x, batch), results)
 
     @recomputed
