@@ -120,7 +120,9 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def split_by_scope(closed: Jaxpr, prefix: str, results: Sequence[int]) -> Iterator[Any]:
+def split_by_scope(
+    closed: Jaxpr, prefix: str, results: Sequence[int]
+) -> Iterator[tuple[Jaxpr, Any]]:
     """Parts the trace of pure functions that ran in turn, in the scopes `prefix` + 0, 1 and so on.
 
     Each had an equal share of the arguments, and that many `results`. Gives (jaxpr, constants).
