@@ -134,16 +134,56 @@ def test_mixtral(case, every_form):
 
 
 def test_branches_that_differ_only_in_their_rule_keep_it(every_form):
-    def scale_gradient(factor):
-        identity = jax.custom_vjp(lambda x: x)
-        identity.defvjp(lambda x: (x, None), lambda _, g: (factor * g,))
-        return identity
-
     def total(x, factors):
-        return switch_rows([0, 1, 0], list(map(scale_gradient, factors)), x).sum()
+        return switch_rows([0, 1, 0], list(map(ScaleGradient, factors)), x).sum()
 
     assert_same(jax.grad(total)(jnp.ones(3), (2, 3)), [2, 3, 2])
     assert_same(jax.grad(total)(jnp.ones(3), (5, 5)), [5, 5, 5])
+
+
+class ScaleGradient:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, g: (self.factor * g,))
+        return identity(x)
+
+
+def test_a_rule_is_not_taken_from_a_like_function_that_has_changed_since():
+    first, second, x = ScaleGradient(1), ScaleGradient(1), jnp.ones(2)
+    jax.jit(lambda x: switch_rows([0, 0], [first], x))(x)
+    first.factor = 7
+    for branch in (second, first):
+        grad = jax.grad(lambda x, branch=branch: switch_rows([0, 0], [branch], x).sum())(x)
+        assert_same(grad, [branch.factor] * 2)
+
+
+def test_branches_that_differ_only_in_a_rule_within_a_rule():
+    def branch(factor):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda x, t: (x[0], t[0] * ScaleGradient(factor)(x[0])))
+        return identity
+
+    slope = jax.grad(lambda x: switch_rows([0, 1], [branch(1), branch(3)], x).sum())
+    assert_same(jax.grad(lambda x: slope(x).sum())(jnp.ones(2)), [1, 3])
+
+
+def test_on_small_input_a_rule_may_close_over_a_tracer():
+    def grad(factor):
+        branches = [ScaleGradient(factor), jnp.negative]
+        return jax.grad(lambda x: switch_rows([0, 1], branches, x).sum())(jnp.ones(2))
+
+    assert_same(jax.jit(grad)(0.5), [0.5, -1])
+
+
+def test_keys_as_results_and_rows_without_values(every_form):
+    ids, keys = np.arange(9) % 2, jax.random.split(jax.random.key(0), 9)
+    out = switch_rows(ids, [lambda key: jax.random.fold_in(key, 1), lambda key: key], keys)
+    assert (out[1::2] == keys[1::2]).all() and out[0] == jax.random.fold_in(keys[0], 1)
+    out = route(ids, lambda w, x: x @ w, jnp.ones((2, 3, 4)), jnp.ones((9, 0, 3)))
+    assert out.shape == (9, 0, 4)
 
 
 def test_checks_inside_a_branch_see_its_own_rows_alone(every_form):
@@ -172,6 +212,7 @@ def test_a_loop_that_would_not_end_on_other_rows(every_form):
     run = jax.jit(lambda ids: switch_rows(ids, [halvings, jnp.negative], jnp.array([8, -3, 0])))
     assert_same(run(np.array([0, 1, 1])), [3, 3, 0])
     assert_same(run(np.array([1, 1, 1])), [-8, 3, 0])
+    assert_same(route([0, 0], lambda p, x: halvings(p) * x, jnp.array([8, 0]), [1, 2]), [3, 6])
 
 
 def test_a_branch_may_read_a_ref_or_name_an_axis_of_vmap(every_form):

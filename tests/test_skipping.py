@@ -109,7 +109,7 @@ def mlp(params, x):
     return jnp.tanh(x @ params[0]) @ params[1]
 
 
-def test_experts_and_like_branches_call_blas_and_copy_no_weights(meter):
+def test_experts_call_blas_and_copy_no_weights(meter):
     params = spec((8, 512, 1024)), spec((8, 1024, 512))
     args = spec((256,), jnp.int32), params, spec((256, 512))
     step = jax.jit(lambda ids, *data: grad_of_sum(lambda d: route(ids, mlp, *d), data))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,25 +11,34 @@ import jax.core
 
 from jaxroute._core.arrays import PyTree
 from jaxroute._core.fingerprints import fingerprint
-from jaxroute._core.jaxprs import Jaxpr, open_jaxpr, walk
+from jaxroute._core.jaxprs import Jaxpr, walk, with_constants_as_inputs
+
+# jit's caches keep these alive.
+_traces: weakref.WeakValueDictionary[Hashable, "Trace"] = weakref.WeakValueDictionary()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
     """A function of flat arrays that holds none itself. As a static argument, it hits jit's cache.
 
     The function that was traced would miss a change to what it closes over, or never hit.
     """
 
-    fingerprint: Hashable
-    jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
+    jaxpr: Jaxpr = dataclasses.field(repr=False)
+    is_reusable: bool
+    """If not, a custom rule in it may close over a tracer, which can't enter a jit."""
 
     @classmethod
     def of(cls, closed: Jaxpr, *, with_rules: bool) -> "Trace":
-        """The constants of `closed` become the first arguments."""
-        jaxpr, _ = open_jaxpr(closed)
-        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-        return cls(fingerprint(jaxpr, with_rules=with_rules), jaxpr)
+        """One object for all that compute the same. Constants become the first arguments."""
+        jaxpr = with_constants_as_inputs(closed)
+        if (key := fingerprint(jaxpr, with_rules=with_rules)) is None:
+            return cls(jaxpr, False)
+        known = _traces.get(key)
+        # A rule runs later than its function, and what it closes over may have changed meanwhile.
+        if known is None or (with_rules and fingerprint(known.jaxpr, with_rules=True) != key):
+            known = _traces[key] = cls(jaxpr, True)
+        return known
 
     def __call__(self, *args: Any) -> list[Any]:
         return walk(self.jaxpr, args)

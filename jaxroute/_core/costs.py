@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import jaxprs_in_params
 
 from jaxroute._core.arrays import is_static
-from jaxroute._core.jaxprs import Equation, Jaxpr, open_jaxpr, walk
+from jaxroute._core.jaxprs import Equation, Jaxpr, walk, with_constants_as_inputs
 
 # An element-wise operation takes about as long as this many multiply-adds of a matrix product.
 ELEMENT_COST = 8
@@ -72,13 +72,12 @@ def steps_of(eqn: Equation, kinds: Sequence[Kind]) -> list[Step]:
 
 def all_steps(jaxpr: Jaxpr, kinds: Sequence[Kind]) -> list[Step]:
     """For inputs of these kinds."""
-    jaxpr, steps = open_jaxpr(jaxpr)[0], []
+    jaxpr, steps = with_constants_as_inputs(jaxpr), []
 
     def record(eqn: Equation, kinds: list[Kind]) -> list[Kind]:
         steps.extend(steps_of(eqn, kinds))
         return [max(kinds, default=Kind.SHARED)] * len(eqn.outvars)
 
-    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     constants = [Kind.SHARED] * (len(jaxpr.invars) - len(kinds))
     walk(jaxpr, [*constants, *kinds], record, lambda *_: Kind.SHARED)
     return steps

@@ -11,21 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroute._core.arrays import is_inexact
-from jaxroute._core.jaxprs import Equation, Jaxpr, bind, called_jaxpr, is_jaxpr, walk
+from jaxroute._core.jaxprs import Equation, Jaxpr, bind, called_jaxpr, is_jaxpr, open_jaxpr, walk
+
+Rules = frozenset[str] | None
+"""None if custom derivatives don't count. Otherwise, those whose own derivative is being read."""
 
 # Most bodies come from jit's cache, so the same ones turn up in trace after trace.
-_known: dict[bool, Any] = {with_rules: weakref.WeakKeyDictionary() for with_rules in (False, True)}
+_bodies: weakref.WeakKeyDictionary[Jaxpr, dict[Rules, Hashable]] = weakref.WeakKeyDictionary()
 
 
-def fingerprint(jaxpr: Jaxpr, *, with_rules: bool) -> Hashable:
+class _UnknowableError(Exception):
+    """What the function does depends on a tracer, or on a rule that can't be traced."""
+
+
+def fingerprint(jaxpr: Jaxpr, *, with_rules: bool) -> Hashable | None:
     """Equal for jaxprs that compute the same. `with_rules`, their derivatives are the same too."""
-    known = _known[with_rules]
-    if jaxpr not in known:
-        known[jaxpr] = _fingerprint(jaxpr, with_rules)
-    return known[jaxpr]
+    try:
+        return with_rules, _fingerprint(jaxpr, frozenset() if with_rules else None)
+    except _UnknowableError:
+        return None
 
 
-def _fingerprint(jaxpr: Jaxpr, with_rules: bool) -> Hashable:
+def _fingerprint(jaxpr: Jaxpr, rules: Rules) -> Hashable:
     entries: list[Hashable] = [var.aval for var in jaxpr.invars]
 
     def add(entry: Hashable) -> int:
@@ -35,20 +42,23 @@ def _fingerprint(jaxpr: Jaxpr, with_rules: bool) -> Hashable:
     def apply(eqn: Equation, operands: list[int]) -> list[int]:
         if not called_jaxpr(eqn) and (body := called_jaxpr(eqn, drop_rules=True)):
             # The objects that hold the rules differ from trace to trace, whatever the rules do.
-            meaning = _key(body, with_rules), with_rules and _derivative(eqn)
+            # A rule often calls its own function, so each is read only once.
+            name = open_jaxpr(body)[0].debug_info.func_src_info
+            is_read = rules is not None and name not in rules
+            meaning = (
+                _key(body, rules),
+                is_read and _derivative(eqn, frozenset({name, *(rules or ())})),
+            )
         else:
-            meaning = _key(tuple(eqn.params.items()), with_rules)
+            meaning = _key(tuple(eqn.params.items()), rules)
         number = add((eqn.primitive, eqn.ctx, meaning, *operands))
         return [add((number, var.aval)) for var in eqn.outvars]
 
-    def constant(value: Any, aval: Any) -> int:
-        return add((aval, _key(value, with_rules)))
-
-    results = walk(jaxpr, range(len(entries)), apply, constant)
-    return with_rules, tuple(entries), tuple(results)
+    results = walk(jaxpr, range(len(entries)), apply, lambda x, aval: add((aval, _key(x, rules))))
+    return tuple(entries), tuple(results)
 
 
-def _derivative(eqn: Equation) -> Hashable:
+def _derivative(eqn: Equation, rules: Rules) -> Hashable:
     def pull_back(*operands: Any) -> Any:
         fixed = eqn.params.get("num_consts", 0)
         moving = {k: x for k, x in enumerate(operands) if k >= fixed and is_inexact(x)}
@@ -62,23 +72,26 @@ def _derivative(eqn: Equation) -> Hashable:
 
     try:
         traced = jax.make_jaxpr(pull_back)(*(var.aval for var in eqn.invars))
-    except Exception:
+    except Exception as error:
         # A rule may refuse to run, which is an error only once the caller differentiates.
-        return object()
-    return _fingerprint(traced, False)
+        raise _UnknowableError from error
+    return _fingerprint(traced, rules)
 
 
-def _key(x: Any, with_rules: bool) -> Hashable:
+def _key(x: Any, rules: Rules) -> Hashable:
     if is_jaxpr(x):
-        return fingerprint(x, with_rules=with_rules)
+        known = _bodies.setdefault(x, {})
+        if rules not in known:
+            known[rules] = _fingerprint(x, rules)
+        return known[rules]
     if isinstance(x, tuple | list):
-        return type(x), *(_key(each, with_rules) for each in x)
+        return type(x), *(_key(each, rules) for each in x)
     if isinstance(x, jax.core.Tracer):
-        return object()
+        raise _UnknowableError
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return _key(jax.random.key_data(x), with_rules)
+        return _key(jax.random.key_data(x), rules)
     if isinstance(x, float | complex | np.generic | np.ndarray | jax.Array):
         return np.asarray(x).dtype, np.asarray(x).tobytes()
     if dataclasses.is_dataclass(x) and type(x).__module__.startswith("jaxroute."):
-        return _key(list(vars(x).values()), with_rules)
+        return _key(list(vars(x).values()), rules)
     return x

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.core
 from jax.extend.core import Literal, jaxprs_in_params, primitives
+from jax.interpreters import partial_eval as pe
 
 # JAX's own annotations hide the shapes of an equation's variables.
 Equation: TypeAlias = Any
@@ -32,6 +34,12 @@ def is_jaxpr(x: Any) -> bool:
 def open_jaxpr(closed: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """Returns (jaxpr, constants), whether or not this JAX wraps the one around the other."""
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def with_constants_as_inputs(closed: Jaxpr) -> Jaxpr:
+    """The open jaxpr, which takes its constants first."""
+    jaxpr, _ = open_jaxpr(closed)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
 
 
 def called_jaxpr(eqn: Equation, *, drop_rules: bool = False) -> Jaxpr | None:
@@ -113,6 +121,19 @@ def replace_equations(
 
     types = [var.aval for var in open_jaxpr(jaxpr)[0].invars]
     return jax.make_jaxpr(lambda *args: walk(jaxpr, args, apply))(*types)
+
+
+def pruned(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` without the work that its results don't need. JAX prunes none in a `while_loop`."""
+
+    def run(*args: Any) -> Any:
+        closed, types = jax.make_jaxpr(fn, return_shape=True)(*args)
+        jaxpr, constants = with_constants_as_inputs(closed), closed.consts
+        jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        results = walk(jaxpr, [*constants, *jax.tree.leaves(args)])
+        return jax.tree.structure(types).unflatten(results)
+
+    return run
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxroute._core.jaxprs import Equation, called_jaxpr, walk
+from jaxroute._core.jaxprs import COPIES, Equation, called_jaxpr, walk
 from jaxroute._cpu.memory import DTYPES
 from jaxroute._cpu.operations import REDUCTIONS, can_emit
 
@@ -34,7 +34,15 @@ class Translation(NamedTuple):
     floats: list[Any]
 
 
-_RENAMES = {"reshape", "squeeze", "copy", "stop_gradient", "real", "conj", "broadcast_in_dim"}
+_RENAMES = COPIES | {
+    "reshape",
+    "squeeze",
+    "copy",
+    "stop_gradient",
+    "real",
+    "conj",
+    "broadcast_in_dim",
+}
 
 
 def translate(jaxpr: Any, width: int) -> Translation:

@@ -100,5 +100,5 @@ def _in_processing_order(ys: PyTree, kept: jax.Array) -> PyTree:
         source = jnp.where((first <= step) & (step <= last), first + last - step, step)
         return jax.tree.map(lambda y: embed_id(source, lax.collapse(y, 0, 2)), ys)
 
-    devices = Devices.holding((ys, kept), 1)
+    devices = Devices.holding((ys, kept))
     return devices.on_each_device(mirror, *devices.place((ys, kept)))

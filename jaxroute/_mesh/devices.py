@@ -10,12 +10,14 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding
 
-from jaxroute._core.arrays import PyTree, keep_rows
+from jaxroute._core.arrays import PyTree, is_static, keep_rows
+from jaxroute._core.jaxprs import Jaxpr
+from jaxroute._mesh.auto import dividing, free_axes, present_mesh
 from jaxroute._mesh.sharding import (
     AxisNames,
-    axes_of,
+    leading_axes,
+    on_each_device,
     replicate,
-    sharding_for,
     vary_together,
     varying_axes,
     zeros_like,
@@ -32,62 +34,47 @@ _greatest_of_lanes.def_vmap(lambda _, __, index: (_greatest_of_lanes(index.max(i
 
 
 class Devices(NamedTuple):
-    """How rows are spread over devices. On one device, and on Auto axes, both fields are empty.
+    """How the rows of a batch are spread over devices. On one device both fields are empty.
 
-    On Explicit axes only the regrouping of rows runs in a `shard_map`. A user's function stays
-    outside, where it can use whatever it closes over.
+    Only moves of rows run in a `shard_map`. A user's function stays outside, where it can use
+    whatever it closes over.
     """
 
     axes: AxisNames
     """Inside the caller's `shard_map`, the axes along which devices hold different rows."""
     leading: NamedSharding | None
-    """How Explicit axes split the leading axes that count rows."""
+    """How other axes of the mesh split the batch."""
 
     @classmethod
-    def holding(cls, rows: PyTree, rank: int) -> "Devices":
-        """The devices of `rows`, whose first `rank` axes count rows."""
-        splits = (axes_of(x)[:rank] for x in jax.tree.leaves(rows))
-        leading = max(splits, key=lambda axes: sum(map(len, axes)))
-        sharding = sharding_for(leading, rows) if any(leading) else None
-        return cls(tuple(sorted(varying_axes(rows))), sharding)
+    def holding(cls, rows: PyTree, jaxprs: Sequence[Jaxpr] = ()) -> "Devices":
+        """The devices of `rows`, on which these functions are to run."""
+        mesh, (split,) = present_mesh(rows), leading_axes(rows, 1)
+        batch = jax.tree.leaves(rows)[0].shape[0]
+        if not split and is_static(batch):
+            split = dividing(mesh, free_axes(mesh, jaxprs), batch)
+        return cls(
+            tuple(sorted(varying_axes(rows))), NamedSharding(mesh, jax.P(split)) if split else None
+        )
 
     @property
     def split_axes(self) -> AxisNames:
-        """The Explicit axes of `leading`."""
+        """The axes of `leading`."""
         return tuple(jax.tree.leaves(self.leading.spec.partitions)) if self.leading else ()
-
-    @property
-    def is_one(self) -> bool:
-        """Whether, as far as types tell, one device holds all rows."""
-        return not self.axes and self.leading is None
 
     def place(self, rows: PyTree) -> PyTree:
         """Splits all leaves alike, and gathers their other axes."""
         rows = vary_together(rows)
-        return jax.sharding.reshard(rows, self.leading) if self.leading else replicate(rows)
+        if self.leading and self.split_axes[0] in self.leading.mesh.explicit_axes:
+            return jax.sharding.reshard(rows, self.leading)
+        rows = replicate(rows)
+        return self.on_each_device(lambda rows: rows, rows)
 
     def on_each_device(self, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
         """Runs `fn` on each device's part of the rows, which lie along the first axis."""
-        return self._map(fn, *[jax.P(self.split_axes)] * 2, *args) if self.leading else fn(*args)
-
-    def for_each(
-        self, before: Callable[..., Any], fn: Callable[..., Any], after: Callable[..., Any], x: Any
-    ) -> PyTree:
-        """`after(fn(before(x)))` for each device's part of `x`. `fn` is vmapped over devices."""
         if self.leading is None:
-            return after(fn(before(x)))
-        specs = self.leading.spec, jax.P(self.split_axes)
-        parts = self._map(lambda x: jax.tree.map(lambda a: a[None], before(x)), *specs, x)
-        results = jax.vmap(fn)(parts)
-        return self._map(lambda y: after(jax.tree.map(lambda a: a[0], y)), *specs[::-1], results)
-
-    def _map(self, fn: Callable[..., PyTree], takes: Any, gives: Any, *args: PyTree) -> PyTree:
-        assert self.leading is not None
-        mesh, names = self.leading.mesh, set(self.split_axes)
-        args = jax.sharding.reshard(args, NamedSharding(mesh, takes))
-        return jax.shard_map(fn, mesh=mesh, in_specs=takes, out_specs=gives, axis_names=names)(
-            *args
-        )
+            return fn(*args)
+        mesh, spec = self.leading.mesh, jax.P(self.split_axes)
+        return on_each_device(mesh, self.split_axes, fn, (spec,) * len(args), spec)(*args)
 
     def switch(
         self, index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any

@@ -5,13 +5,24 @@ a shared parameter over the devices wherever it is used. Here each keeps its own
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
 from jaxroute._core.jaxprs import Equation, Jaxpr, all_equations, rewrite_bodies, walk
-from jaxroute._mesh.sharding import vary_along
+from jaxroute._mesh.sharding import (
+    AxisNames,
+    axes_of,
+    flat_axes,
+    mesh_of,
+    on_each_device,
+    shard_as,
+    spec_of,
+    vary_along,
+)
 
 _CHANGES_OF_VARIATION = {"pvary", "psum_invariant"}
 
@@ -36,7 +47,8 @@ def needs_its_caller(jaxpr: Jaxpr) -> bool:
 def _local_mesh(mesh: Any, axes: frozenset[str]) -> Any:
     if mesh is None or mesh.empty:
         return jax.sharding.get_abstract_mesh()
-    return mesh.abstract_mesh.update_axis_types(dict.fromkeys(axes, AxisType.Manual))
+    manual = {*axes, *jax.sharding.get_abstract_mesh().manual_axes}
+    return mesh.abstract_mesh.update_axis_types(dict.fromkeys(manual, AxisType.Manual))
 
 
 def _local_sharding(sharding: NamedSharding, axes: frozenset[str]) -> NamedSharding:
@@ -70,7 +82,7 @@ def run_locally(jaxpr: Jaxpr, axes: frozenset[str]) -> Callable[..., list[Any]]:
         return jax.make_jaxpr(lambda *args: run(body, *args))(*types)
 
     def apply(eqn: Equation, operands: list[Any]) -> list[Any]:
-        operands, primitive = vary_along(axes, operands), eqn.primitive
+        primitive = eqn.primitive
         params: dict[str, Any] = {
             name: _local_sharding(param, axes) if isinstance(param, NamedSharding) else param
             for name, param in eqn.params.items()
@@ -78,12 +90,46 @@ def run_locally(jaxpr: Jaxpr, axes: frozenset[str]) -> Callable[..., list[Any]]:
         if primitive.name in _CHANGES_OF_VARIATION:
             params["axes"] = tuple(name for name in params["axes"] if name not in axes)
             if not params["axes"]:
-                return operands
+                return vary_along(axes, operands)
         with eqn.ctx.manager:
             mesh = jax.sharding.get_abstract_mesh()
         with jax.sharding.use_abstract_mesh(_local_mesh(mesh, axes)):
+            operands = vary_along(axes, operands)
+            if primitive.name == "shard_map":
+                return jax.shard_map(
+                    partial(run, params["jaxpr"]),
+                    in_specs=tuple(params["in_specs"]),
+                    out_specs=list(params["out_specs"]),
+                    axis_names=params["newly_manual_axes"],
+                )(*operands)
             params = primitive.get_bind_params(rewrite_bodies(params, retrace))
             results = primitive.bind(*operands, **params)
-        return list(results) if primitive.multiple_results else [results]
+            return vary_along(axes, list(results) if primitive.multiple_results else [results])
 
     return lambda *args: run(jaxpr, *args)
+
+
+def run_lanes_locally(
+    run: Callable[..., Any], lanes: tuple[AxisNames, ...], bounds: Any, operands: Any, types: Any
+) -> list[jax.Array]:
+    """`run(bounds, operands, types)` for each device's own lanes; see `over_groups`."""
+    names = frozenset(flat_axes(lanes))
+
+    def own_lanes(x: Any) -> tuple[AxisNames, ...]:
+        return tuple(axes if x.shape[k] == bounds.shape[k] else () for k, axes in enumerate(lanes))
+
+    def on_device(bounds: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        local_types = [
+            local_type(y, names).update(
+                shape=(*map(min, y.shape, bounds.shape[:-1]), *y.shape[len(lanes) :])
+            )
+            for y in types
+        ]
+        results = run(*vary_along(names, (bounds, operands)), local_types)
+        summed = [tuple(sorted(names - set(flat_axes(own_lanes(y))))) for y in types]
+        return list(map(lax.psum, results, summed))
+
+    takes = tuple(spec_of(own_lanes(x)) for x in (bounds, *operands))
+    gives = [spec_of(own_lanes(y)) for y in types]
+    results = on_each_device(mesh_of(bounds), names, on_device, takes, gives)(bounds, *operands)
+    return [shard_as(y, axes_of(like)) for y, like in zip(results, types, strict=True)]

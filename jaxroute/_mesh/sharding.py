@@ -1,7 +1,8 @@
 """What ops need to know of Explicit mesh axes and of `shard_map`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,10 +20,66 @@ def _type_of(x: Any) -> Any:
     return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
 
 
+def mesh_of(x: Any) -> Any:
+    """The abstract mesh that `x` lives on."""
+    return _type_of(x).sharding.mesh
+
+
+def flat_axes(axes: Iterable[AxisNames]) -> AxisNames:
+    """All the names, in order."""
+    return tuple(name for names in axes for name in names)
+
+
+def spec_of(axes: Iterable[AxisNames]) -> PartitionSpec:
+    """With these names for each array axis."""
+    return PartitionSpec(*(names or None for names in axes))
+
+
+def on_each_device(
+    mesh: Any, names: Iterable[str], fn: Callable[..., Any], takes: tuple[Any, ...], gives: Any
+) -> Callable[..., Any]:
+    """`shard_map` along the named axes, which first splits each argument as its spec says.
+
+    Splits along other Explicit axes stay.
+    """
+    names = frozenset(names)
+
+    def placed(spec: PartitionSpec, x: Any) -> Any:
+        wanted = zip(_padded_axes(spec, x.ndim), axes_of(x), strict=True)
+        axes = [
+            (*(n for n in new if n in mesh.explicit_axes), *(n for n in old if n not in names))
+            for new, old in wanted
+        ]
+        return jax.sharding.reshard(x, NamedSharding(mesh, spec_of(axes)))
+
+    def run(*args: Any) -> Any:
+        if not names.isdisjoint(mesh.explicit_axes):
+            args = tuple(
+                jax.tree.map(partial(placed, s), x) for s, x in zip(takes, args, strict=True)
+            )
+        return jax.shard_map(fn, mesh=mesh, in_specs=takes, out_specs=gives, axis_names=names)(
+            *args
+        )
+
+    return run
+
+
+def _padded_axes(spec: PartitionSpec, rank: int) -> tuple[AxisNames, ...]:
+    padded = [*spec.partitions, *[None] * rank][:rank]
+    return tuple(
+        names if isinstance(names, tuple) else (names,) if names else () for names in padded
+    )
+
+
 def axes_of(x: Any) -> tuple[AxisNames, ...]:
     """The Explicit mesh axes that each array axis of `x` is split over."""
-    spec = [*_type_of(x).sharding.spec.partitions, *[None] * x.ndim][: x.ndim]
-    return tuple(names if isinstance(names, tuple) else (names,) if names else () for names in spec)
+    return _padded_axes(_type_of(x).sharding.spec, x.ndim)
+
+
+def leading_axes(tree: PyTree, rank: int) -> tuple[AxisNames, ...]:
+    """The split of the first `rank` axes, of the leaf that has them split the most."""
+    splits = (axes_of(x)[:rank] for x in jax.tree.leaves(tree))
+    return max(splits, key=lambda axes: len(flat_axes(axes)), default=((),) * rank)
 
 
 def may_be_split(tree: PyTree) -> bool:
@@ -84,7 +141,7 @@ def row_type(
     """A type without its first `rank` axes, which also varies along the `varying` mesh axes."""
     axes = axes_of(aval)[rank:] if keeps_split else ()
     variation = aval.manual_axis_type.update(varying=aval.manual_axis_type.varying | varying)
-    sharding = aval.sharding.update(spec=PartitionSpec(*(names or None for names in axes)))
+    sharding = aval.sharding.update(spec=spec_of(axes))
     return aval.update(shape=aval.shape[rank:], sharding=sharding, manual_axis_type=variation)
 
 
@@ -110,6 +167,11 @@ def shard_like(x: Any, like: Any) -> Any:
 def replicate(tree: PyTree) -> PyTree:
     """Gathers every leaf that Explicit axes split."""
     return jax.tree.map(lambda x: shard_as(x, ((),) * x.ndim), tree)
+
+
+def gathered(axes: AxisNames, tree: PyTree) -> PyTree:
+    """Inside `shard_map`, the leaves of all devices along these axes, one after another."""
+    return lax.all_gather(tree, axes, tiled=True, to="invarying") if axes else tree
 
 
 def varying_axes(tree: PyTree) -> frozenset[str]:

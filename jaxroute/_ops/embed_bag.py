@@ -15,16 +15,11 @@ from jaxroute._core.ids import NOWHERE, Ids, as_integers, blank_rows, check_ids
 from jaxroute._core.jaxprs import is_computed
 from jaxroute._core.options import row_dtype
 from jaxroute._mesh.sharding import replicate
+from jaxroute._mesh.tables import read_rows, spread_runs, sum_runs
 from jaxroute._ops.embed_id import check_table
 from jaxroute._ops.offsets import check_offsets, runs_between
-from jaxroute._primitives.rows import take_rows
 from jaxroute._primitives.runs import Runs
-from jaxroute._primitives.sum_runs import (
-    any_member,
-    reduce_members,
-    spread_runs,
-    sum_runs,
-)
+from jaxroute._primitives.sum_runs import any_member, reduce_members
 
 Mode = Literal["sum", "mean", "sqrtn", "max"]
 TableAndWeights = tuple[jax.Array, jax.Array | None]
@@ -190,7 +185,7 @@ def _sum_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> Ta
         return table_grad, None
     wide = accumulator_dtype(table.dtype, cotangent.dtype, weights.dtype)
     rows = keep_rows(
-        _selected(bags, table) & bags.for_members(good), take_rows(table, bags.indices)
+        _selected(bags, table) & bags.for_members(good), read_rows(table, bags.indices)
     )
     products = rows.astype(wide) * bags.for_members(cotangent).astype(wide)
     return table_grad, products.sum(tuple(range(weights.ndim, rows.ndim))).real
@@ -198,7 +193,7 @@ def _sum_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> Ta
 
 def _max_backward(bags: Runs, data: TableAndWeights, cotangent: jax.Array) -> TableAndWeights:
     table, _ = data
-    rows = take_rows(lax.stop_gradient(table), bags.indices).astype(cotangent.dtype)
+    rows = read_rows(lax.stop_gradient(table), bags.indices).astype(cotangent.dtype)
     selected = per_row(_selected(bags, table), rows)
     largest = reduce_members(bags, jnp.where(selected, rows, -jnp.inf), "max")
     is_largest = selected & ((rows == bags.for_members(largest)) | jnp.isnan(rows))

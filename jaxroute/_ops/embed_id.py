@@ -11,8 +11,8 @@ from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import Ids, check_ids
 from jaxroute._core.jaxprs import is_computed
 from jaxroute._core.options import row_dtype
+from jaxroute._mesh.tables import spread_runs, sum_runs
 from jaxroute._primitives.runs import Runs
-from jaxroute._primitives.sum_runs import spread_runs, sum_runs
 
 
 def embed_id(

@@ -125,7 +125,7 @@ def _masked_scan(
     hold: bool,
     unroll: int,
 ) -> list[jax.Array]:
-    devices, restarts = Devices.holding((init, xs, kept, segment_ids), 1), None
+    devices, restarts = Devices.holding((init, xs, kept, segment_ids), [f.trace.jaxpr]), None
     init, xs, kept, segment_ids = devices.place((init, xs, kept, segment_ids))
     if segment_ids is not None:
         restarts = devices.on_each_device(partial(_restarts, reverse), segment_ids, kept)

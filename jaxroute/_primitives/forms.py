@@ -130,19 +130,27 @@ class Call:
 
 
 class Move:
-    """A primitive with two forms, each a `form(*operands, result_types, **options)` of pytrees."""
+    """A primitive with two forms, each a `form(*operands, result_types, **options)` of pytrees.
+
+    `on_mesh` is for operands that Explicit axes split, on any platform. vmap and most derivatives
+    turn a move into its portable form.
+    """
 
     def __init__(
-        self, name: str, portable: Callable[..., PyTree], on_cpu: Callable[..., PyTree]
+        self,
+        name: str,
+        portable: Callable[..., PyTree],
+        on_cpu: Callable[..., PyTree] | None = None,
+        on_mesh: Callable[..., PyTree] | None = None,
     ) -> None:
         self.primitive = new_primitive(name, lambda *xs, call: call.run(portable, xs))
 
-        def lower_for_cpu(context: Any, *xs: Any, call: Call) -> Any:
-            form = on_cpu if _can_call_kernels(context) else portable
+        def lower(context: Any, *xs: Any, call: Call) -> Any:
+            form = on_mesh or (on_cpu if on_cpu and _can_call_kernels(context) else portable)
             return mlir.lower_fun(lambda *xs: call.run(form, xs))(context, *xs)
 
         self.primitive.def_abstract_eval(_result_types)
-        mlir.register_lowering(self.primitive, lower_for_cpu, platform="cpu")
+        mlir.register_lowering(self.primitive, lower, platform=None if on_mesh else "cpu")
         prune_with(self.primitive, _drop_unread_results)
 
     def __call__(self, *operands: PyTree, result_types: PyTree, **options: Any) -> PyTree:
@@ -155,7 +163,12 @@ class Move:
 def _result_types(like: Any, *_: Any, call: Call) -> list[Any]:
     unsplit = like.sharding.update(spec=jax.P())
     return [
-        like.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=unsplit)
+        like.update(
+            shape=result.shape,
+            dtype=result.dtype,
+            weak_type=False,
+            sharding=result.sharding or unsplit,
+        )
         for result in call.result_types
         if result is not None
     ]

@@ -60,6 +60,11 @@ def sorted_by(keys: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     return order, jnp.cumsum(loads, dtype=jnp.int32)[:-1]
 
 
+def inverse_order(order: jax.Array) -> jax.Array:
+    """For each position, where it stands in the permutation `order`."""
+    return write_distinct_rows("set", order, order, jnp.arange(order.size, dtype=jnp.int32))
+
+
 def transpose_runs(tables: Sequence[Members], sizes: Sequence[int]) -> list[tuple[jax.Array, Runs]]:
     """For each table, its distinct ids, and for each of those a run of the runs it was in."""
     positions = [jnp.arange(table.indices.size, dtype=jnp.int32) for table in tables]

@@ -22,23 +22,19 @@ from jax.interpreters import ad, batching, mlir
 from jaxroute._core.costs import Kind
 from jaxroute._core.derivatives import cast_back, widened
 from jaxroute._core.jaxprs import Equation, Jaxpr
-from jaxroute._mesh.local import local_type
-from jaxroute._mesh.sharding import (
-    axes_of,
-    row_type,
-    shard_as,
-    shard_count,
-    sharding_for,
-    stacked_type,
-    vary_along,
-)
+from jaxroute._mesh.local import run_lanes_locally
+from jaxroute._mesh.sharding import AxisNames, axes_of, flat_axes, mesh_of, row_type, stacked_type
 from jaxroute._primitives.forms import named_form, run_by_compiling
-from jaxroute._primitives.group import sorted_by
-from jaxroute._primitives.rows import take_rows, write_distinct_rows
+from jaxroute._primitives.group import inverse_order, sorted_by
+from jaxroute._primitives.rows import take_rows
 from jaxroute._primitives.runs import Runs
 
 Program = Callable[[jax.Array, Sequence[jax.Array], Sequence[Any]], Sequence[jax.Array]]
 """`program(bounds, operands, result_types)`, for one lane."""
+
+
+Lanes = tuple[AxisNames, ...]
+"""For each lane, the mesh axes that split it."""
 
 
 class Work(Protocol):
@@ -64,10 +60,14 @@ class Work(Protocol):
 
 
 def over_groups(
-    bounds: jax.Array, work: Work, operands: Sequence[jax.Array], types: Sequence[Any]
+    bounds: jax.Array,
+    work: Work,
+    operands: Sequence[jax.Array],
+    types: Sequence[Any],
+    lanes: Lanes = (),
 ) -> list[jax.Array]:
     """Does the work, whose results have these types."""
-    return OVER_GROUPS.bind(bounds, *operands, work=work, types=tuple(types))
+    return OVER_GROUPS.bind(bounds, *operands, work=work, types=tuple(types), lanes=lanes)
 
 
 def group_of_rows(bounds: jax.Array, count: Any) -> jax.Array:
@@ -76,17 +76,22 @@ def group_of_rows(bounds: jax.Array, count: Any) -> jax.Array:
 
 
 def expand(
-    platform: str, bounds: jax.Array, *operands: jax.Array, work: Work, types: Any
+    platform: str,
+    bounds: jax.Array,
+    *operands: jax.Array,
+    work: Work,
+    types: Any,
+    lanes: Lanes = (),
 ) -> Sequence[jax.Array]:
     """The primitive as plain JAX."""
-    lanes = bounds.ndim - 1
-    count = _row_count(work, lanes, operands, types)
-    own_lanes = math.prod(bounds.shape[k] // shard_count(bounds, k) for k in range(lanes))
-    program = work.program(platform, count * own_lanes, bounds.shape[-1] - 1)
-    run = functools.partial(_in_lanes, work, program)
-    if any(axes_of(bounds)):
-        return _on_each_device(run, bounds, operands, types)
-    return run(bounds, operands, types)
+    devices = math.prod(mesh_of(bounds).shape[name] for name in flat_axes(lanes))
+    count = _row_count(work, len(lanes), operands, types) * math.prod(bounds.shape[:-1]) // devices
+    run = functools.partial(_in_lanes, work, work.program(platform, count, bounds.shape[-1] - 1))
+    return (
+        run_lanes_locally(run, lanes, bounds, operands, types)
+        if any(lanes)
+        else run(bounds, operands, types)
+    )
 
 
 @functools.lru_cache(maxsize=8)
@@ -100,42 +105,6 @@ def as_static_loops(eqn: Equation) -> Jaxpr:
 def _row_count(work: Work, lanes: int, operands: Any, types: Any) -> Any:
     kinds = [*work.operand_kinds, *work.result_kinds]
     return [*operands, *types][kinds.index(Kind.ROWS)].shape[lanes]
-
-
-def _on_each_device(run: Program, bounds: jax.Array, operands: Any, types: Any) -> list[jax.Array]:
-    """For lanes that Explicit axes split."""
-    lanes = axes_of(bounds)[:-1]
-    names = frozenset(jax.tree.leaves(lanes))
-
-    def own_lanes(x: Any) -> tuple[Any, ...]:
-        return tuple(axes if x.shape[k] == bounds.shape[k] else () for k, axes in enumerate(lanes))
-
-    def spec(x: Any) -> Any:
-        return jax.P(*(axes or None for axes in own_lanes(x)))
-
-    def placed(x: jax.Array) -> jax.Array:
-        rest = [tuple(n for n in axes if n not in names) for axes in axes_of(x)[len(lanes) :]]
-        return jax.sharding.reshard(x, sharding_for((*own_lanes(x), *rest), bounds))
-
-    def on_device(bounds: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-        local_types = [
-            local_type(y, names).update(
-                shape=(*map(min, y.shape, bounds.shape[:-1]), *y.shape[len(lanes) :])
-            )
-            for y in types
-        ]
-        results = run(bounds, vary_along(names, operands), local_types)
-        summed = [tuple(sorted(names - set(jax.tree.leaves(own_lanes(y))))) for y in types]
-        return [lax.psum(y, axes) if axes else y for y, axes in zip(results, summed, strict=True)]
-
-    results = jax.shard_map(
-        on_device,
-        mesh=jax.typeof(bounds).sharding.mesh,
-        in_specs=tuple(map(spec, (bounds, *operands))),
-        out_specs=list(map(spec, types)),
-        axis_names=names,
-    )(bounds, *map(placed, operands))
-    return [shard_as(y, axes_of(like)) for y, like in zip(results, types, strict=True)]
 
 
 def _in_lanes(work: Work, program: Program, bounds: jax.Array, operands: Any, types: Any) -> Any:
@@ -192,14 +161,16 @@ def _as_one_lane(work: Work, program: Program, bounds: jax.Array, operands: Any,
             for kind, y in zip(work.result_kinds, types, strict=True)
         ],
     )
-    back = write_distinct_rows("set", order, order, jnp.arange(order.size, dtype=jnp.int32))
+    back = inverse_order(order)
     return [
         (take_rows(y, back) if kind is Kind.ROWS else y).reshape(like.shape)
         for kind, y, like in zip(work.result_kinds, results, types, strict=True)
     ]
 
 
-def _add_lane(arrays: Any, axes: Any, *, work: Work, types: Any) -> Any:
+def _add_lane(lane: Any, arrays: Any, axes: Any, *, work: Work, types: Any, lanes: Lanes) -> Any:
+    if all(axis is None for axis in axes):
+        return over_groups(arrays[0], work, arrays[1:], types, lanes), [None] * len(types)
     in_every_lane = [True, *(kind is Kind.ROWS for kind in work.operand_kinds)]
     own = {k: x for k, x in enumerate(arrays) if in_every_lane[k] or axes[k] is not None}
     own = jax.vmap(lambda own: own, ({k: axes[k] for k in own},))(own)
@@ -207,12 +178,14 @@ def _add_lane(arrays: Any, axes: Any, *, work: Work, types: Any) -> Any:
         own[k] if k in own else lax.broadcast(x, (1,)) for k, x in enumerate(arrays)
     )
     types = [stacked_type(y, bounds.shape[0], like=bounds) for y in types]
-    return over_groups(bounds, work, operands, types), [0] * len(types)
+    auto = tuple(name for name in lane.spmd_name or () if name in mesh_of(bounds).auto_axes)
+    lanes = axes_of(bounds)[0] or auto, *lanes
+    return over_groups(bounds, work, operands, types, lanes), [0] * len(types)
 
 
-def _differentiate(arrays: Any, tangents: Any, *, work: Work, types: Any) -> Any:
+def _differentiate(arrays: Any, tangents: Any, *, work: Work, types: Any, lanes: Lanes) -> Any:
     bounds, *operands = arrays
-    run = functools.partial(over_groups, bounds)
+    run = functools.partial(over_groups, bounds, lanes=lanes)
     tangents = [None if isinstance(t, ad.Zero) else t for t in tangents[1:]]
     pairs = zip(work.push_forward(run, operands, tangents, types), types, strict=True)
     return run(work, operands, types), [
@@ -220,11 +193,16 @@ def _differentiate(arrays: Any, tangents: Any, *, work: Work, types: Any) -> Any
     ]
 
 
-def _transpose(cotangents: Any, bounds: jax.Array, *operands: Any, work: Work, types: Any) -> Any:
+def _transpose(
+    cotangents: Any, bounds: jax.Array, *operands: Any, work: Work, types: Any, lanes: Lanes
+) -> Any:
     cotangents = [None if isinstance(c, ad.Zero) else c for c in cotangents]
     if all(c is None for c in cotangents):
         return [None] * (1 + len(operands))
-    return [None, *work.pull_back(functools.partial(over_groups, bounds), operands, cotangents)]
+    return [
+        None,
+        *work.pull_back(functools.partial(over_groups, bounds, lanes=lanes), operands, cotangents),
+    ]
 
 
 def _lowering(platform: str) -> Any:
@@ -237,11 +215,11 @@ def _lowering(platform: str) -> Any:
 
 OVER_GROUPS = Primitive("over_groups")
 OVER_GROUPS.multiple_results = True
-OVER_GROUPS.def_abstract_eval(lambda *_, work, types: list(types))
+OVER_GROUPS.def_abstract_eval(lambda *_, types, **__: list(types))
 run_by_compiling(OVER_GROUPS)
 mlir.register_lowering(OVER_GROUPS, _lowering("default"))
 mlir.register_lowering(OVER_GROUPS, _lowering("cpu"), platform="cpu")
 mlir.register_lowering(OVER_GROUPS, _lowering("tpu"), platform="tpu")
-batching.primitive_batchers[OVER_GROUPS] = _add_lane
+batching.fancy_primitive_batchers[OVER_GROUPS] = _add_lane
 ad.primitive_jvps[OVER_GROUPS] = _differentiate
 ad.primitive_transposes[OVER_GROUPS] = _transpose

@@ -52,13 +52,17 @@ def sum_runs(
     sizes = runs.indices.size, rows.shape[0]
     if rows_are_computed and is_static(*sizes) and sizes[0] < sizes[1]:
         # Into one plain gather, XLA fuses what computes the rows, and does it for these alone.
-        return _sum_in_xla(runs, rows, in_one_gather=True, **options)
+        return sum_in_xla(runs, rows, in_one_gather=True, **options)
     if not _may_use_kernel(runs, rows, rows.shape[1:], dtype):
-        return _sum_in_xla(runs, rows, **options)
+        return sum_in_xla(runs, rows, **options)
     if mark_bad:
-        # Never computed, but checkify, which can't see into a primitive, finds bad indices here.
-        take_rows(lax.stop_gradient(rows), jnp.where(runs.indices == NOWHERE, 0, runs.indices))
+        show_indices_to_checkify(runs, rows)
     return SUM_RUNS(runs, rows, **options)
+
+
+def show_indices_to_checkify(runs: Runs, rows: jax.Array) -> None:
+    """Never computed, but checkify, which can't see into a primitive, finds bad indices here."""
+    take_rows(lax.stop_gradient(rows), jnp.where(runs.indices == NOWHERE, 0, runs.indices))
 
 
 def reduce_members(runs: Runs, values: jax.Array, reduction: Reduction = "add") -> jax.Array:
@@ -79,9 +83,9 @@ def any_member(runs: Runs, flags: jax.Array) -> jax.Array:
 def spread_runs(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
     """The transpose of `sum_runs`: zeros `like` the rows, plus `weight * per_run` at each index."""
     if not is_static(*like.shape) or not _may_use_kernel(runs, per_run, like.shape[1:], like.dtype):
-        return _scatter(runs, per_run, like)
+        return scatter_runs(runs, per_run, like)
     if like.shape[0] == 0 or any(axes_of(like)):
-        return _scatter(runs, per_run, like)
+        return scatter_runs(runs, per_run, like)
     return SPREAD_RUNS(runs, per_run, result_types=jax.ShapeDtypeStruct(like.shape, like.dtype))
 
 
@@ -116,7 +120,7 @@ def _reduce_runs(runs: Runs, values: jax.Array, reduction: Reduction) -> jax.Arr
     return combine(values, indices_are_sorted=True)[:-1]
 
 
-def _sum_in_xla(
+def sum_in_xla(
     runs: Runs,
     rows: jax.Array,
     *,
@@ -125,6 +129,7 @@ def _sum_in_xla(
     mark_bad: bool,
     in_one_gather: bool = False,
 ) -> jax.Array:
+    """The portable form of `sum_runs`. On a mesh, the compiler partitions it."""
     dtype = result_types.dtype
 
     def counts(index: jax.Array) -> jax.Array:
@@ -191,7 +196,8 @@ def _reduce_in_passes(runs: Runs, rows: jax.Array, members: Any, reduction: Redu
     return lax.scan(one_pass, total, rest)[0] if passes else total
 
 
-def _scatter(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
+def scatter_runs(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
+    """The portable form of `spread_runs`."""
     index = runs.indices_within_bounds()
     if runs.each_alone and runs.weights is None:
         return sum_rows_into(like, index.squeeze(-1), per_run)
@@ -202,7 +208,7 @@ def _scatter(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
 
 
 def _spread_in_xla(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.Array:
-    return _scatter(runs, per_run, vary_together((jnp.zeros_like(result_types), per_run))[0])
+    return scatter_runs(runs, per_run, vary_together((jnp.zeros_like(result_types), per_run))[0])
 
 
 def _sum_on_cpu(runs: Runs, rows: jax.Array, *, result_types: Any, **options: Any) -> jax.Array:
@@ -222,11 +228,11 @@ def _spread_on_cpu(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax.
     return kernels.sum_into_table(ids, transposed, per_run, result_types)
 
 
-SUM_RUNS = Move("sum_runs", _sum_in_xla, _sum_on_cpu)
+SUM_RUNS = Move("sum_runs", sum_in_xla, _sum_on_cpu)
 SPREAD_RUNS = Move("spread_runs", _spread_in_xla, _spread_on_cpu)
 
 
-def _make_linear(move: Move, apply: Any, transpose: Any) -> None:
+def make_linear(move: Move, apply: Any, transpose: Any) -> None:
     """Keeps a move whole under derivatives in its last operand, so that they use kernels too."""
     differentiate_in_xla = ad.primitive_jvps[move.primitive]
 
@@ -259,12 +265,12 @@ def _spread_like(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
 def _batch_sums(leaves: Any, axes: Any, *, call: Any) -> Any:
     runs, rows = call.operands.unflatten(leaves)
     if axes[-1] is not None or runs.bounds is not None:
-        return jax.vmap(lambda *leaves: call.run(_sum_in_xla, leaves), tuple(axes))(*leaves), [0]
+        return jax.vmap(lambda *leaves: call.run(sum_in_xla, leaves), tuple(axes))(*leaves), [0]
     # Padded runs of one table may have any leading axes.
     runs = jax.vmap(lambda runs: runs, (call.operands.unflatten(axes)[0],))(runs)
     return [sum_runs(runs, rows, call.result_types[0].dtype, **dict(call.options))], [0]
 
 
-_make_linear(SUM_RUNS, _sum_like, _spread_like)
-_make_linear(SPREAD_RUNS, _spread_like, _sum_like)
+make_linear(SUM_RUNS, _sum_like, _spread_like)
+make_linear(SPREAD_RUNS, _spread_like, _sum_like)
 batching.primitive_batchers[SUM_RUNS.primitive] = _batch_sums

@@ -99,7 +99,7 @@ def _entry(x: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _overwrite(x: jax.Array, first: jax.Array, part: jax.Array) -> jax.Array:
-    part = part.astype(x.dtype)
+    part = cast_back(part, x)
     return lax.dynamic_update_slice_in_dim(x, part, first, 0, allow_negative_indices=False)
 
 
@@ -118,7 +118,7 @@ def _loop(
         def write(kind: Kind, total: jax.Array, wide: Any, part: jax.Array) -> tuple[Any, Any]:
             if kind is Kind.ROWS:
                 old = _window(total, first, tiles.size)
-                part = select_rows(live, part.astype(total.dtype), old)
+                part = select_rows(live, cast_back(widened(part), total), old)
                 return _overwrite(total, first, part), None
             if kind is Kind.SHARED:
                 # The sum that transposition makes, which sparse gradients can follow.

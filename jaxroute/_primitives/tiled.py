@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from jaxroute._core.arrays import is_inexact
 from jaxroute._core.costs import Kind, RowCosts, assumed
 from jaxroute._mesh.local import run_locally
-from jaxroute._mesh.sharding import stacked_type, varying_axes
+from jaxroute._mesh.sharding import stacked_type, varying_axes, zeros_like
 from jaxroute._primitives.forms import tile_rows
 from jaxroute._primitives.over_groups import Program
 from jaxroute._primitives.tile_loop import Stage, loop_over_tiles
@@ -44,7 +44,8 @@ class Tiled:
     """A `Work`."""
 
     stages: tuple[Stage, ...]
-    costs: tuple[RowCosts, ...]
+    costs: tuple[RowCosts | None, ...]
+    """For each stage. One that has None takes a single row in each turn."""
     inputs: tuple[Part, ...]
     outputs: tuple[Part, ...]
     flag_type: Any
@@ -64,7 +65,7 @@ class Tiled:
     def program(self, platform: str, rows: Any, groups: int) -> Program:
         """Traces the stages at once, since a device's own types don't suit derivative rules."""
         limits = CPU if platform in ("cpu", "static") else ACCELERATOR
-        sizes = [_tile_size(costs, limits, assumed(rows), groups) for costs in self.costs]
+        sizes = [_tile_size(c, limits, assumed(rows), groups) if c else 1 for c in self.costs]
         traced = list(map(self._traced, self.stages, sizes))
 
         def run(bounds: jax.Array, operands: Any, types: Any) -> list[jax.Array]:
@@ -73,7 +74,7 @@ class Tiled:
                 (stage._replace(body=run_locally(jaxpr, axes)), size)
                 for stage, jaxpr, size in zip(self.stages, traced, sizes, strict=True)
             ]
-            zeros = list(zip(self.result_kinds, map(ad.zeros_like_aval, types), strict=True))
+            zeros = list(zip(self.result_kinds, map(zeros_like, types), strict=True))
             operands = list(zip(self.operand_kinds, operands, strict=True))
             return loop_over_tiles(stages, bounds[:-1], bounds[1:], operands, zeros, platform)
 

@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval as pe
 
 from jaxroute._core.arrays import accumulator_dtype, keep_rows
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
+from jaxroute._core.jaxprs import Equation, Jaxpr, bind, called_jaxpr, open_jaxpr, walk
 from jaxroute._mesh.sharding import replicate, vary_together
 from jaxroute._primitives.forms import KERNEL_FLOATS, Move, may_use_kernel
 from jaxroute._primitives.group import LEAST_KERNEL_IDS
@@ -63,21 +63,7 @@ def update_rows(
       skip_all: A boolean. The writes wait for it; see `wait_for`.
       skip_zeros: Whether to skip a slot whose run has only zeros.
     """
-
-    def in_table_dtypes(*args: Any) -> list[jax.Array]:
-        results = list(rule(*args))
-        written = [
-            x.astype(table.dtype) for x, table in zip(results, tables[: len(writes)], strict=False)
-        ]
-        return written + results[len(writes) :]
-
-    wide = accumulator_dtype(sums.values.dtype)
-    jaxpr: Any = jax.make_jaxpr(in_table_dtypes)(
-        jax.ShapeDtypeStruct((), jnp.int32),
-        jax.ShapeDtypeStruct(sums.values.shape[1:], wide),
-        [jax.ShapeDtypeStruct(table.shape[1:], table.dtype) for table in tables],
-        [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type) for x in shared],
-    )
+    jaxpr = trace_rule(rule, sums.values, tables, writes, shared)
     slots = sums.ids.shape
     result_types = Updated(
         [jax.ShapeDtypeStruct(table.shape, table.dtype) for table in tables[: len(writes)]],
@@ -99,8 +85,31 @@ def update_rows(
     return _update_in_xla(*operands, result_types=result_types, **options)
 
 
+def trace_rule(
+    rule: Rule, values: Any, tables: Sequence[Any], writes: Sequence[Write], shared: Sequence[Any]
+) -> Jaxpr:
+    """With the rows that it writes cast to their tables' dtypes."""
+
+    def in_table_dtypes(*args: Any) -> list[jax.Array]:
+        results = list(rule(*args))
+        written = [
+            x.astype(table.dtype) for x, table in zip(results, tables[: len(writes)], strict=False)
+        ]
+        return written + results[len(writes) :]
+
+    wide = accumulator_dtype(values.dtype)
+    return jax.make_jaxpr(in_table_dtypes)(
+        jax.ShapeDtypeStruct((), jnp.int32),
+        jax.ShapeDtypeStruct(values.shape[1:], wide),
+        [jax.ShapeDtypeStruct(table.shape[1:], table.dtype) for table in tables],
+        [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type) for x in shared],
+    )
+
+
 def _bind_anywhere(eqn: Equation, operands: list[Any]) -> list[Any]:
     """A rule is traced for no mesh, so inside `shard_map` its operands' types need evening out."""
+    if eqn.primitive.name == "pvary":
+        return operands
     body = called_jaxpr(eqn, drop_rules=True)
     return walk(body, operands, _bind_anywhere) if body else bind(eqn, vary_together(operands))
 

@@ -1,34 +1,38 @@
 """Runs each row through the group that its id names."""
 
-import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroute._core.arrays import PyTree
 from jaxroute._core.costs import Kind
-from jaxroute._core.ids import Ids, Selection
-from jaxroute._mesh.devices import Devices
-from jaxroute._mesh.sharding import replicate, shard_count, vary_together
+from jaxroute._core.ids import NOWHERE, Ids, Selection
+from jaxroute._mesh.routing import Spread
+from jaxroute._mesh.sharding import replicate, vary_together, varying_axes
 from jaxroute._primitives.group import sorted_by
 from jaxroute._primitives.map_tiles import Task, map_tiles
 from jaxroute._primitives.regroup import Placement, combine, dispatch
 from jaxroute._primitives.rows import take_rows
-from jaxroute._routing.families import Family
+from jaxroute._routing.families import Family, group_ranges
 from jaxroute._routing.products import run_as_products, suits_products
 from jaxroute._routing.unsorted import run_unsorted, suits_unsorted
 
 
-@jax.jit
 def run_one_each(families: Sequence[Family], ids: Ids, x: list[jax.Array]) -> list[jax.Array]:
     """`run_routed` for one id a row, without the axis of choices."""
+    may_enter_jit = all(family.trace.is_reusable for family in families)
+    return (_jitted_one_each if may_enter_jit else _run_one_each)(families, ids, x)
+
+
+def _run_one_each(families: Sequence[Family], ids: Ids, x: list[jax.Array]) -> list[jax.Array]:
     results = run_routed(families, jax.tree.map(lambda ids: ids[..., None], ids), x)
     return [y.squeeze(ids.values.ndim) for y in results]
+
+
+_jitted_one_each = jax.jit(_run_one_each)
 
 
 def run_routed(families: Sequence[Family], ids: Ids, x: list[jax.Array]) -> list[jax.Array]:
@@ -40,59 +44,54 @@ def run_routed(families: Sequence[Family], ids: Ids, x: list[jax.Array]) -> list
     if choices.target.size == 0:
         types = [var.aval for var in families[0].jaxpr.outvars]
         return [jnp.zeros(choices.target.shape + y.shape, y.dtype) for y in types]
-    rank = choices.target.ndim - 1
-    devices = Devices.holding((choices, x), rank)
-    choices, x = devices.place((choices, x))
+    # The parameters of branches are separate arrays, which nobody has dealt out over devices.
+    experts = families[0].own_arrays if len(families) == 1 else []
     families = [family.stacked() for family in families]
-    shape = [n // shard_count(choices.target, k) for k, n in enumerate(choices.target.shape)]
+    group = _number_groups(families, choices)
+    spread = Spread.of(group, x, experts, [family.jaxpr for family in families])
+    is_split = bool(varying_axes((group, x))) or (spread is not None and not spread.is_auto)
+    is_unsorted = suits_unsorted(families, group.size, is_split)
 
-    def flatten(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda a: a.reshape(math.prod(shape[:-1]), *a.shape[rank:]), tree)
+    def run(experts: list[jax.Array], group: jax.Array, rows: Any) -> list[jax.Array]:
+        own = [families[0].with_own_arrays(experts)] if experts else families
+        return (run_unsorted if is_unsorted else _sort_and_run)(own, group, rows)
 
-    def unflatten(results: list[jax.Array]) -> list[jax.Array]:
-        return [y.reshape(*shape, *y.shape[2:]) for y in results]
-
-    run = partial(_run, families, devices.is_one)
-    return list(
-        map(choices.blank_unselected, devices.for_each(flatten, run, unflatten, (choices, x)))
-    )
-
-
-def _run(families: Sequence[Family], is_one_device: bool, inputs: Any) -> list[jax.Array]:
-    """For `[rows, k]` choices."""
-    choices, rows = inputs
-    groups, group = _number_groups(families, choices)
-    if suits_unsorted(families, group.size, is_one_device):
-        return run_unsorted(families, groups, group, rows)
-    order, bounds = sorted_by(group.ravel(), groups[-1].stop)
-    live = jnp.arange(group.size, dtype=jnp.int32) < bounds[-1]
-    placement = Placement.of(jnp.where(live, order, order[0]), live, choices.selected)
-    return combine(
-        placement, _run_sorted(families, groups, bounds, live, dispatch(placement, rows))
-    )
+    if spread is not None and (is_split or not is_unsorted):
+        return list(map(choices.blank_unselected, spread.run(run, experts, group, x)))
+    rank, count = group.ndim - 1, math.prod(group.shape[:-1])
+    rows = vary_together(replicate((group, x)))
+    results = run(experts, *jax.tree.map(lambda a: a.reshape(count, *a.shape[rank:]), rows))
+    return [choices.blank_unselected(y.reshape(*group.shape, *y.shape[2:])) for y in results]
 
 
-def _number_groups(families: Sequence[Family], choices: Selection) -> tuple[list[range], jax.Array]:
-    """Each family's range of groups, and each choice's group, or if it has none their number."""
-    firsts = list(itertools.accumulate((len(family.members) for family in families), initial=0))
+def _number_groups(families: Sequence[Family], choices: Selection) -> jax.Array:
+    """Each choice's group, counted through the families in turn, or NOWHERE."""
     ids, group = np.concatenate([family.members for family in families]), choices.target
     if (np.diff(ids) < 0).any():
-        group = take_rows(jnp.argsort(ids).astype(jnp.int32), jnp.maximum(group, 0))
-    ranges = list(itertools.starmap(range, itertools.pairwise(firsts)))
-    return ranges, jnp.where(choices.selected, group, firsts[-1])
+        group = take_rows(jnp.argsort(ids).astype(jnp.int32), jnp.clip(group, 0, len(ids) - 1))
+    return jnp.where(choices.selected, group, NOWHERE)
+
+
+def _sort_and_run(families: Sequence[Family], group: jax.Array, rows: Any) -> list[jax.Array]:
+    groups, placed = group_ranges(families), group != NOWHERE
+    order, bounds = sorted_by(jnp.where(placed, group, groups[-1].stop).ravel(), groups[-1].stop)
+    live = jnp.arange(group.size, dtype=jnp.int32) < bounds[-1]
+    placement = Placement.of(jnp.where(live, order, order[0]), live, placed)
+    return combine(placement, _run_sorted(families, bounds, live, dispatch(placement, rows)))
 
 
 def _run_sorted(
-    families: Sequence[Family], groups: Sequence[range], bounds: jax.Array, live: Any, rows: Any
+    families: Sequence[Family], bounds: jax.Array, live: jax.Array, rows: Any
 ) -> list[jax.Array]:
     operands, tasks = [(Kind.ROWS, x) for x in rows], []
-    for family, own in zip(families, groups, strict=True):
+    for family, own in zip(families, group_ranges(families), strict=True):
         positions = range(len(operands), len(operands) + len(family.kinds))
         tasks.append(Task(family.jaxpr, own, (*positions, *range(len(rows)))))
         operands += [
-            (kind, vary_together((replicate(x), bounds))[0] if kind is Kind.GROUPS else x)
+            (kind, vary_together((x, bounds))[0] if kind is Kind.GROUPS else x)
             for kind, x in zip(family.kinds, family.parameters, strict=True)
         ]
     if len(families) == 1 and suits_products(families[0], live.shape[0]):
         return run_as_products(tasks[0].jaxpr, bounds, live, [operands[k] for k in tasks[0].reads])
+    operands = [(kind, replicate(x) if kind is Kind.GROUPS else x) for kind, x in operands]
     return map_tiles(tasks, bounds, [*operands, (Kind.ROWS, live)], live.shape[0])

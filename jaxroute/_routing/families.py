@@ -1,6 +1,7 @@
 """A family is one function of a row, with its own parameters for each of its groups."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,10 +45,27 @@ class Family:
         """For one row."""
         return RowCosts.of(self.jaxpr, self.input_kinds)
 
+    @property
+    def own_arrays(self) -> list[jax.Array]:
+        """The parameters of kind GROUPS that came stacked."""
+        pairs = zip(self.kinds, self.parameters, strict=True)
+        return [x for kind, x in pairs if kind is Kind.GROUPS and not isinstance(x, list)]
+
+    def with_own_arrays(self, arrays: list[jax.Array]) -> "Family":
+        """For some of the experts."""
+        parameters = [*self.parameters[: -len(arrays)], *arrays]
+        return dataclasses.replace(self, parameters=parameters, members=range(len(arrays[0])))
+
     def stacked(self) -> "Family":
         """With an array for each parameter."""
         arrays = [jnp.stack(x) if isinstance(x, list) else x for x in self.parameters]
         return dataclasses.replace(self, parameters=arrays)
+
+
+def group_ranges(families: Sequence[Family]) -> list[range]:
+    """Groups are numbered through the families in turn."""
+    firsts = itertools.accumulate((len(family.members) for family in families), initial=0)
+    return list(itertools.starmap(range, itertools.pairwise(firsts)))
 
 
 def of_experts(expert: RowFunction, params: list[jax.Array]) -> Family:

@@ -20,16 +20,15 @@ from jaxroute._core.derivatives import cast_back, stop_gradient_unless, widened
 from jaxroute._core.jaxprs import (
     Equation,
     Jaxpr,
-    all_equations,
     bind,
     called_jaxpr,
     equations_within,
-    is_side_effect,
+    must_not_run_idle,
     walk,
 )
-from jaxroute._mesh.sharding import axes_of, on_any_device, varying_axes
+from jaxroute._mesh.products import product_of_split_matrices, ready_to_merge
+from jaxroute._mesh.sharding import axes_of, on_any_device, replicate, varying_axes
 from jaxroute._primitives.forms import named_form
-from jaxroute._primitives.grouped_matmul import grouped_matmul
 from jaxroute._primitives.map_tiles import Task, map_tiles
 from jaxroute._primitives.over_groups import group_of_rows
 from jaxroute._primitives.regroup import gather_entries
@@ -50,7 +49,7 @@ def suits_products(family: Family, items: Any) -> bool:
     jaxpr, costs, items = family.jaxpr, family.costs, assumed(items)
     if named_form.value == "tiled" or not costs.own_parameters:
         return False
-    if any(map(is_side_effect, all_equations(jaxpr))):
+    if must_not_run_idle(jaxpr):
         return False
     if any(any(axes_of(var.aval)) for var in jaxpr.invars):
         return False
@@ -82,7 +81,8 @@ class Layout(NamedTuple):
 
     def array(self, value: Value) -> Any:
         """With all that was put off."""
-        x = value.stored.swapaxes(-1, -2) if value.transposed else value.stored
+        x = replicate(value.stored) if value.kind is Kind.GROUPS else value.stored
+        x = x.swapaxes(-1, -2) if value.transposed else x
         x = x if value.dtype is None else x.astype(value.dtype)
         return select_rows(self.live, x, lax.stop_gradient(x[0])) if value.lacks_filler else x
 
@@ -165,7 +165,7 @@ def _suits_vmap(layout: Layout, eqn: Equation, operands: list[Value]) -> bool:
     room = largest([*eqn.outvars, *(var for var, x in pairs if x.kind is Kind.ROWS)])
     steps = steps_of(eqn, [x.kind for x in operands])
     names = {inner.primitive.name for inner in equations_within(eqn)}
-    if "while" in names or sum(step.multiply_adds for step in steps) > MOST_VMAPPED_COST * room:
+    if sum(step.multiply_adds for step in steps) > MOST_VMAPPED_COST * room:
         return False
     for var, x in pairs:
         # A copy of a table for each row could not be trained sparsely. A body that was traced for
@@ -194,6 +194,8 @@ def _product(layout: Layout, eqn: Equation, operands: list[Value]) -> list[Value
     contracted, batch = eqn.params["dimension_numbers"]
     if any(batch) or not all(_is_plain_float(v.aval.dtype) for v in (*eqn.invars, *eqn.outvars)):
         return None
+    if not all(size_of(var) for var in eqn.invars):
+        return None
     order = 1 if operands[0].kind is Kind.ROWS else -1
     (row, parameter), (row_axes, own_axes) = operands[::order], contracted[::order]
     matrices, bounds = jnp.asarray(parameter.stored), layout.bounds
@@ -206,7 +208,7 @@ def _product(layout: Layout, eqn: Equation, operands: list[Value]) -> list[Value
     transposed = 0 not in own_axes
     matrices, own_free = _as_matrices(matrices, sorted(own_axes), last=transposed)
     rows, row_free = _as_matrices(row.stored, row_axes, last=True)
-    result = grouped_matmul(
+    result = product_of_split_matrices(
         lax.collapse(rows, 0, 2),
         matrices,
         bounds * rows.shape[1],
@@ -214,7 +216,7 @@ def _product(layout: Layout, eqn: Equation, operands: list[Value]) -> list[Value
         transposed=transposed,
         rounding=parameter.dtype,
         precision=eqn.params["precision"],
-    ).reshape(*rows.shape[:2], -1)
+    ).reshape(*rows.shape[:2], math.prod(own_free))
     result = result if order == 1 else result.swapaxes(1, 2)
     shape = (*row_free, *own_free) if order == 1 else (*own_free, *row_free)
     return [Value(Kind.ROWS, result.reshape(rows.shape[0], *shape), lacks_filler=True)]
@@ -226,7 +228,8 @@ def _as_matrices(x: jax.Array, axes: Sequence[int], last: bool) -> tuple[jax.Arr
     free = [axis for axis in range(1, x.ndim) if axis not in contracted]
     sides = (free, contracted) if last else (contracted, free)
     sizes = [math.prod(x.shape[axis] for axis in side) for side in sides]
-    matrices = x.transpose(0, *sides[0], *sides[1]).reshape(x.shape[0], *sizes)
+    whole = ready_to_merge(x, [side[0] for side in sides if side])
+    matrices = whole.transpose(0, *sides[0], *sides[1]).reshape(x.shape[0], *sizes)
     return matrices, [x.shape[axis] for axis in free]
 
 

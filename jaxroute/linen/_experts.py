@@ -1,11 +1,12 @@
 """Stacked copies of a Linen module, with rows routed through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
+from flax.core import FrozenDict
 
 from jaxroute._core.arrays import ArrayInput, PyTree, as_tree
 from jaxroute._layers.experts import check_num_experts, row_shape, run_experts
@@ -18,11 +19,15 @@ class Experts(linen.Module):
 
     `make_expert()` builds one, which is called on one row. Dropout is fresh for each row, expert
     and call. Collections besides `params`, such as BatchNorm's, are refused.
+
+    As in `linen.vmap`, `metadata_params={linen.PARTITION_NAME: "expert"}` names the mesh axis of
+    the experts.
     """
 
     make_expert: Callable[[], linen.Module]
     num_experts: int
     ignore_label: int | None = None
+    metadata_params: Mapping[Any, Any] = FrozenDict()
 
     @linen.compact
     def __call__(
@@ -45,7 +50,8 @@ class Experts(linen.Module):
             )
             if others := set(variables) - {"params"}:
                 raise changed_state_error("Experts", ", ".join(others))
-            return linen.meta.add_axis(variables.get("params", {}), 0, {linen.PARTITION_NAME: None})
+            metadata = {linen.PARTITION_NAME: None, **self.metadata_params}
+            return linen.meta.add_axis(variables.get("params", {}), 0, metadata)
 
         # Unlike `self.param`, this doesn't trace `init` again on every call.
         state = self.variable("params", "experts", init).value, number_rows((count,))

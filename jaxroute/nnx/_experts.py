@@ -1,6 +1,6 @@
 """Stacked copies of an NNX module, with rows routed through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,9 @@ class Experts(nnx.Module):
 
     `make_expert(rngs)` builds one, which is called on one row. Dropout is fresh for each row,
     expert and call. Other changes of state, such as BatchNorm's, are refused.
+
+    As in `nnx.vmap`, `transform_metadata={nnx.PARTITION_NAME: "expert"}` names the mesh axis of the
+    experts.
     """
 
     def __init__(
@@ -24,14 +27,20 @@ class Experts(nnx.Module):
         num_experts: int,
         *,
         ignore_label: int | None = None,
+        transform_metadata: Mapping[str, Any] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.num_experts = check_num_experts(num_experts)
         self.ignore_label = ignore_label
-        stacked = nnx.vmap(
-            lambda rngs: make_expert(rngs), transform_metadata={nnx.PARTITION_NAME: None}
-        )
+        metadata = {nnx.PARTITION_NAME: None, **(transform_metadata or {})}
+        stacked = nnx.vmap(lambda rngs: make_expert(rngs), transform_metadata=metadata)
         self.experts = stacked(rngs.split(self.num_experts))
+        if metadata[nnx.PARTITION_NAME] is not None:
+            # Flax splits a variable by its metadata when it is made, and vmap only renames axes.
+            for _, node in nnx.iter_graph(self.experts):
+                if isinstance(node, nnx.Variable):
+                    remade = nnx.Variable(node.get_value(), **node.get_metadata())
+                    node.set_value(remade.get_value())
 
     def __call__(
         self,

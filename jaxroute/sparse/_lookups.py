@@ -9,7 +9,8 @@ from jax import lax
 
 from jaxroute._core.arrays import accumulator_dtype, per_row
 from jaxroute._core.ids import NOWHERE
-from jaxroute._mesh.sharding import replicate, vary_together
+from jaxroute._mesh.lookups import join_on_each_device, split_like
+from jaxroute._mesh.sharding import axes_of, vary_together
 from jaxroute._primitives.group import transpose_runs
 from jaxroute._primitives.rows import take_rows
 from jaxroute._primitives.runs import Members
@@ -17,7 +18,10 @@ from jaxroute._primitives.update_rows import RowSums
 
 
 class Lookups(NamedTuple):
-    """Zeros, plus `weights[n] * values[source[n]]` at `ids[n]`. A bag's ids share one value."""
+    """Zeros, plus `weights[n] * values[source[n]]` at `ids[n]`. A bag's ids share one value.
+
+    Explicit axes split them only if they have neither `source` nor `weights`.
+    """
 
     ids: jax.Array
     """int32, and NOWHERE where the lookup doesn't count, whatever its value."""
@@ -25,6 +29,11 @@ class Lookups(NamedTuple):
     source: jax.Array | None = None
     """None if each lookup has its own value."""
     weights: jax.Array | None = None
+
+    @property
+    def members(self) -> Members:
+        """All but the values."""
+        return Members(self.ids, self.source, self.weights)
 
     @property
     def sources(self) -> jax.Array:
@@ -59,6 +68,8 @@ class Lookups(NamedTuple):
     def unstacked(self) -> "Lookups":
         """Joins the parts that lie along an extra first axis, from a scan or from devices."""
         source = self.source
+        if axes_of(self.ids)[1]:
+            return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), self)
         if source is not None:
             source += lax.broadcasted_iota(jnp.int32, source.shape, 0) * self.values.shape[1]
         return jax.tree.map(lambda x: lax.collapse(x, 0, 2), self._replace(source=source))
@@ -66,13 +77,18 @@ class Lookups(NamedTuple):
 
 def concatenate(parts: Sequence[Lookups], like: Any) -> Lookups:
     """The sum of gradients of the table `like`."""
-    parts = [part for part in replicate(list(parts)) if part.ids.size != 0]
+    parts = [part for part in parts if part.ids.size != 0]
     if not parts:
         return Lookups(jnp.full(1, NOWHERE, jnp.int32), jnp.zeros((1, *like.shape[1:]), like.dtype))
     if len(parts) == 1:
         return vary_together(parts[0])
+    split = next((part.ids for part in parts if any(axes_of(part.ids))), None)
+    if split is not None:
+        parts = [Lookups(*split_like(part.members, part.values, split)) for part in parts]
     dtypes = {part.values.dtype for part in parts}
     parts = [part.widened(*dtypes) for part in parts] if len(dtypes) > 1 else parts
+    if split is not None:
+        return join_on_each_device(parts, axes_of(split)[0])
     source = weights = None
     if any(part.source is not None for part in parts):
         firsts = [sum(part.values.shape[0] for part in parts[:k]) for k in range(len(parts))]
@@ -95,5 +111,5 @@ def from_all_devices(lookups: Lookups, axis_name: Any) -> Lookups:
 
 def sums_by_id(tables: Sequence[Lookups], sizes: Sequence[int]) -> list[RowSums]:
     """For each table's lookups, its distinct ids in ascending order, and what each adds up."""
-    transposed = transpose_runs([Members(t.ids, t.source, t.weights) for t in tables], sizes)
+    transposed = transpose_runs([table.members for table in tables], sizes)
     return [RowSums(*pair, table.values) for pair, table in zip(transposed, tables, strict=True)]

@@ -1,6 +1,7 @@
 """The gradient of a table, or its update, as ids and rows."""
 
 import dataclasses
+import itertools
 import operator
 from typing import Any, Literal, NoReturn
 
@@ -13,6 +14,9 @@ from jax.extend.random import define_prng_impl
 from jaxroute._core.arrays import accumulator_dtype, is_static
 from jaxroute._core.derivatives import needs_widening
 from jaxroute._core.ids import NOWHERE
+from jaxroute._mesh.sharding import AxisNames, replicate
+from jaxroute._mesh.tables import row_axes
+from jaxroute._mesh.updates import Unsummed, update_on_owners
 from jaxroute._primitives.group import slot_count
 from jaxroute._primitives.sum_runs import sum_runs
 from jaxroute._primitives.update_rows import RowSums, Write, update_rows
@@ -185,21 +189,29 @@ def touched_lookups(grad: RowGrad) -> Lookups:
     return lookups._replace(ids=jnp.where(has_failed(grad), NOWHERE, lookups.ids))
 
 
-def row_sums(grads: list[RowGrad]) -> list[RowSums]:
-    """Groups the lookups of all tables at once."""
-    pending = [grad for grad in grads if grad._stage != "distinct"]
-    sizes = [grad.shape[0] for grad in pending]
-    grouped = iter(sums_by_id(list(map(lookups_of, pending)), sizes) if pending else ())
-    return [
-        RowSums(lookups_of(g).ids, None, g._sealed.values)
-        if g._stage == "distinct"
-        else next(grouped)
-        for g in grads
-    ]
+def row_sums(grads: list[RowGrad], tables: list[Any]) -> list[RowSums | Unsummed]:
+    """Groups the lookups of all tables at once, but for tables whose rows are split."""
+    pairs = list(zip(grads, map(row_axes, tables), strict=True))
+    pending = [grad for grad, axes in pairs if not axes and grad._stage != "distinct"]
+    lookups, sizes = [replicate(lookups_of(g)) for g in pending], [g.shape[0] for g in pending]
+    grouped = iter(sums_by_id(lookups, sizes) if pending else ())
+
+    def sums(grad: RowGrad, axes: AxisNames) -> RowSums | Unsummed:
+        if axes:
+            lookups = touched_lookups(grad)
+            return Unsummed(lookups.members, lookups.values, grad.shape[0], axes)
+        if grad._stage != "distinct":
+            return next(grouped)
+        ids, values, *_ = replicate(lookups_of(grad))
+        return RowSums(ids, None, values)
+
+    return list(itertools.starmap(sums, pairs))
 
 
-def update_touched(rule: Any, grad: RowGrad, sums: RowSums, *operands: Any) -> Any:
+def update_touched(rule: Any, grad: RowGrad, sums: RowSums | Unsummed, *operands: Any) -> Any:
     """`update_rows` on the rows that `grad` touches. `sums` are its `row_sums`."""
+    if isinstance(sums, Unsummed):
+        return update_on_owners(rule, sums, *operands, skip_all=has_failed(grad))
     return update_rows(
         rule, sums, *operands, skip_all=has_failed(grad), skip_zeros=grad._stage == "raw"
     )
@@ -225,11 +237,15 @@ def _add_to(table: jax.Array, grad: RowGrad) -> jax.Array:
     def rule(id_: jax.Array, total: jax.Array, rows: list[Any], seeds: list[Any]) -> list[Any]:
         return [updated_row(id_, rows[0], total, seeds[0] if seeds else None)]
 
-    (sums,), seeds = row_sums([grad]), jax.tree.leaves(grad._seed)
+    (sums,), seeds = row_sums([grad], [table]), jax.tree.leaves(grad._seed)
     return update_touched(rule, grad, sums, [table], [write_for(table)], seeds).tables[0]
 
 
 def _summed(lookups: Lookups, size: int) -> Lookups:
+    if axes := row_axes(lookups.ids):
+        unsummed, never = Unsummed(lookups.members, lookups.values, size, axes), jnp.array(False)
+        done = update_on_owners(lambda _, total, *__: [total], unsummed, [], [], skip_all=never)
+        return Lookups(done.ids, done.per_slot[0])
     ((ids, runs, values),) = sums_by_id([lookups], [size])
     assert runs is not None
     return Lookups(ids, sum_runs(runs, values, accumulator_dtype(values.dtype)))

@@ -12,7 +12,8 @@ from jax import lax
 from jaxroute._core.arrays import accumulator_dtype
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import Equation
-from jaxroute._mesh.sharding import replicate, vary_together
+from jaxroute._mesh.lookups import flat_members
+from jaxroute._mesh.sharding import mesh_of, replicate, vary_together
 from jaxroute.sparse._lookups import Lookups, from_all_devices
 
 
@@ -35,7 +36,7 @@ def make_term(ids: jax.Array, values: jax.Array, shape: tuple[int, ...], *rest: 
 def densify(terms: Sum, like: Any) -> jax.Array:
     """The array that the terms stand for."""
     total = jnp.zeros(like.shape, accumulator_dtype(like.dtype))
-    for ids, values, *_ in map(Term.expanded, terms):
+    for ids, values, *_ in map(Term.expanded, replicate(terms)):
         total = total.at[tuple(ids.T)].add(
             values.astype(total.dtype), mode="drop", wrap_negative_indices=False
         )
@@ -58,12 +59,9 @@ def _as_int32(indices: jax.Array) -> jax.Array:
 
 
 def _spread_runs(eqn: Equation, *leaves: jax.Array) -> Sum:
-    (runs, per_run), shape = (
-        eqn.params["call"].operands.unflatten(leaves),
-        eqn.outvars[0].aval.shape,
-    )
-    ids, source, weights = runs.members()
-    return (make_term(ids[:, None], per_run.reshape(-1, *shape[1:]), shape, source, weights),)
+    (runs, per_run), like = eqn.params["call"].operands.unflatten(leaves), eqn.outvars[0].aval
+    (ids, source, weights), values = flat_members(runs, per_run, like)
+    return (make_term(ids[:, None], values, like.shape, source, weights),)
 
 
 def _scatter_add(eqn: Equation, terms: Sum, indices: jax.Array, updates: jax.Array) -> Sum:
@@ -167,7 +165,7 @@ def _select(eqn: Equation, which: jax.Array, *cases: Sum) -> Sum:
 
     return sum(
         (
-            _map_values(tuple(map(Term.expanded, case)), lambda t, k=k: own_values(k, t))
+            _map_values(tuple(map(Term.expanded, replicate(case))), lambda t, k=k: own_values(k, t))
             for k, case in enumerate(cases)
         ),
         (),
@@ -183,7 +181,7 @@ def _reduce_sum(eqn: Equation, terms: Sum) -> Sum:
         if not kept:
             raise NotSparseError(eqn)
         values = term.widened().values.sum([a - indexed + 1 for a in axes if a >= indexed])
-        return term._replace(ids=term.ids[:, jnp.array(kept)], values=values)
+        return term._replace(ids=jnp.stack([term.ids[:, axis] for axis in kept], 1), values=values)
 
     return tuple(map(summed, terms))
 
@@ -194,7 +192,7 @@ def _scale(eqn: Equation, *operands: Any) -> Sum:
     # Values still have the dtype of the lookup, which may be too narrow for the product.
     terms = tuple(term.widened(eqn.outvars[0].aval.dtype) for term in terms)
     if jnp.ndim(factor):
-        terms = tuple(map(Term.expanded, terms))
+        terms = tuple(map(Term.expanded, replicate(terms)))
 
     def scaled(term: Term) -> jax.Array:
         # A lookup that a branch didn't make must stay zero, whatever its row's factor.
@@ -205,9 +203,12 @@ def _scale(eqn: Equation, *operands: Any) -> Sum:
 
 
 def _reshard(eqn: Equation, terms: Sum) -> Sum:
-    # Terms are replicated, but must follow the array between a mesh's Auto and Explicit views.
-    everywhere = jax.NamedSharding(eqn.outvars[0].aval.sharding.mesh, jax.P())
-    return jax.tree.map(lambda x: jax.sharding.reshard(x, everywhere), terms)
+    # However the array is split, terms only have to follow it between Auto and Explicit views.
+    mesh = mesh_of(eqn.outvars[0].aval)
+    everywhere = jax.NamedSharding(mesh, jax.P())
+    return jax.tree.map(
+        lambda x: x if mesh_of(x) == mesh else jax.sharding.reshard(x, everywhere), terms
+    )
 
 
 def _psum(eqn: Equation, terms: Sum) -> Sum:

@@ -13,6 +13,7 @@ from jaxroute._core.derivatives import widened
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import bind
 from jaxroute._mesh.sharding import vary_together
+from jaxroute._mesh.updates import Unsummed
 from jaxroute._primitives.update_rows import RowSums, Updated, Write
 from jaxroute.sparse._lookups import Lookups
 from jaxroute.sparse._optimizers.decay import Decay
@@ -30,7 +31,7 @@ class Table(NamedTuple):
     """What a step has for one table, besides the optimizer's own state."""
 
     grad: RowGrad
-    sums: RowSums
+    sums: RowSums | Unsummed
     weights: jax.Array | None
     clock: DecayClock | None
     seed: jax.Array | None

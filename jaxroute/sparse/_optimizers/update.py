@@ -54,7 +54,9 @@ def update_touched_rows(
     split, decay = split_update(trace, list(names), starts_as_weights), find_decay(trace)
     clocks = {name_of(path): x for path, x in jax.tree.leaves_with_path(own.decay, _is_clock)}
     tables = {}
-    for (k, name), sums in zip(names.items(), row_sums([leaves[k] for k in names]), strict=True):
+    types = jax.tree.leaves(dense_grads)
+    all_sums = row_sums([leaves[k] for k in names], [types[k] for k in names])
+    for (k, name), sums in zip(names.items(), all_sums, strict=True):
         _check_own_state(name, leaves[k], decay.get(k), clocks.get(name), own)
         seed = combine_seeds(own.rounding_step, k) if needs_widening(leaves[k]) else None
         tables[k] = Table(leaves[k], sums, weights[k], clocks.get(name), seed)
