@@ -13,6 +13,7 @@ import optax
 from jax.sharding import AxisType
 
 from jaxroute import embed_bag, embed_id, masked_scan, route, sparse, switch_rows
+from jaxroute._primitives.forms import named_form
 from tests.helpers import spec
 from tests.meshes import collective_bytes
 
@@ -28,6 +29,10 @@ def sparse_step(tx, lookup, ids, devices):
 
     params = {"embedding": spec((TABLE_ROWS * devices, WIDTH))}
     return step, (params, jax.eval_shape(tx.init, params), spec(ids, jnp.int32)), (0, 1)
+
+
+def adam(devices):
+    return sparse_step(sparse.lazy(optax.adam(0.1)), embed_id, (IDS * devices,), devices)
 
 
 def mlp(params, x):
@@ -71,8 +76,8 @@ def scan(devices):
 
 
 WORK = {
-    "sgd": lambda n: sparse_step(sparse.lazy(optax.sgd(0.1)), embed_id, (IDS * n,), n),
-    "adam": lambda n: sparse_step(sparse.lazy(optax.adam(0.1)), embed_id, (IDS * n,), n),
+    "adam": adam,
+    "adam_without_kernels": adam,
     "bags": lambda n: sparse_step(sparse.rowwise_adagrad(0.1), embed_bag, (512 * n, 50), n),
     "dense": lambda n: gradient(
         lambda t, x, ids: x * embed_id(ids, t),
@@ -96,7 +101,7 @@ def measure(name, axis_type, devices):
         layout = jax.P("x") if math.prod(x.shape[:1]) > 1 else jax.P()
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, layout))
 
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), named_form("portable" if "without_kernels" in name else None):
         compiled = (
             jax.jit(step, donate_argnums=donated).lower(*jax.tree.map(placed, args)).compile()
         )
@@ -114,4 +119,4 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 32)
     for task in sys.argv[1:]:
         name, axis_type, devices = task.split(",")
-        print(json.dumps({task: measure(name, axis_type, int(devices))}), flush=True)
+        print(json.dumps(measure(name, axis_type, int(devices))), flush=True)

@@ -36,7 +36,10 @@ class NnxModel(nnx.Module):
             nnx.SimpleCell(4, 4, kernel_init=init("data", None), rngs=rngs)
         )
         self.experts = jaxroute.nnx.Experts(
-            lambda rngs: nnx.Linear(4, 4, kernel_init=init(None, "model"), rngs=rngs), 2, rngs=rngs
+            lambda rngs: nnx.Linear(4, 4, kernel_init=init(None, "model"), rngs=rngs),
+            2,
+            transform_metadata={nnx.PARTITION_NAME: "data"},
+            rngs=rngs,
         )
 
     def __call__(self, ids):
@@ -64,7 +67,7 @@ def test_nnx_model_with_sharding_metadata(axis_type):
     assert_close(loss, expected_loss)
     assert_close(*(jax.tree.leaves(nnx.state(m, nnx.Param)) for m in (model, expected)))
     assert model.words.embedding[...].sharding.spec[0] == "model"
-    assert model.experts.experts.kernel[...].sharding.spec == P(None, None, "model")
+    assert model.experts.experts.kernel[...].sharding.spec == P("data", None, "model")
 
 
 class LinenModel(linen.Module):
@@ -78,7 +81,11 @@ class LinenModel(linen.Module):
             jaxroute.linen.EmbedID(8, 4, **table)(ids), mask=ids >= 0
         )
         x = x.sum(1) + jaxroute.linen.EmbedBag(8, 4, **table)(ids)
-        experts = jaxroute.linen.Experts(lambda: linen.Dense(4, kernel_init=init(None, "model")), 2)
+        experts = jaxroute.linen.Experts(
+            lambda: linen.Dense(4, kernel_init=init(None, "model")),
+            2,
+            metadata_params={linen.PARTITION_NAME: "data"},
+        )
         return jnp.sin(experts(ids[:, 0] % 2, x)).sum()
 
 
@@ -94,7 +101,7 @@ def test_linen_model_with_sharding_metadata(axis_type):
 
     variables = LinenModel().init(jax.random.key(0), IDS)
     specs = linen.get_partition_spec(variables)
-    assert specs["params"]["Experts_0"]["experts"]["kernel"] == P(None, None, "model")
+    assert specs["params"]["Experts_0"]["experts"]["kernel"] == P("data", None, "model")
     mesh = cpu_mesh(axis_type)
     with jax.set_mesh(mesh):
         placed = jax.device_put(variables, linen.get_sharding(variables, mesh))

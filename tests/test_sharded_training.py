@@ -232,17 +232,18 @@ def test_two_processes_match_one(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
-    state = start(), ADAM.init(start())
-    for ids in distributed_worker.BATCHES:
-        *state, _ = jax.jit(stepper(ADAM, lookup_loss))(*state, ids)
-    assert_close(np.load(tmp_path / "table.npy"), state[0]["embedding"])
+    params, tx = distributed_worker.start(), distributed_worker.ADAM
+    expected = distributed_worker.train((params, tx.init(params)), distributed_worker.BATCHES)
+    with np.load(tmp_path / "params.npz") as resumed_on_four:
+        assert_close(dict(resumed_on_four), expected[0])
+    with jax.set_mesh(jax.make_mesh((2,), ("devices",), devices=jax.devices("cpu")[:2])):
+        assert_close(distributed_worker.resume(tmp_path / "halfway"), expected)
 
 
-@both_axis_types
 @pytest.mark.parametrize(("tx", "moments"), [(optax.sgd(0.1), 0), (optax.adam(0.1), 2)])
-def test_formulas_of_the_scaling_page(tx, moments, axis_type):
+def test_formulas_for_tables_on_auto_axes(tx, moments):
     devices, rows, count, width = 4, 2**20, 4096, 64
-    tx, mesh = sparse.lazy(tx), cpu_mesh(axis_type, (devices, 1))
+    tx, mesh = sparse.lazy(tx), cpu_mesh(AxisType.Auto, (devices, 1))
 
     def on_mesh(x):
         layout = P("data") if x.shape[:1] in [(rows,), (count,)] else P()

@@ -34,7 +34,7 @@ def test_batch_sharded(case, axis_type):
     assert_close(out, case.loop(ids, rows, params))
     assert_close(gradient, loop_gradient(case, ids, (rows, params)))
     if case.op is not CASES["embed_bag_offsets"].op:
-        assert all(leaf.sharding.spec[0] == "data" for leaf in jax.tree.leaves(out))
+        assert all("data" in leaf.sharding.spec[0] for leaf in jax.tree.leaves(out))
 
 
 @every_case

@@ -7,9 +7,9 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxroute import embed_id, route, sparse
+from jaxroute import embed_id, route, sparse, switch_rows
 from tests.helpers import assert_close, densified, normal, value_and_pullback
-from tests.meshes import both_axis_types, cpu_mesh
+from tests.meshes import both_axis_types, collective_elements, cpu_mesh
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -140,4 +140,35 @@ def test_under_a_vmap_that_takes_a_mesh_axis_itself(axis_type):
     with jax.set_mesh(cpu_mesh(axis_type)):
         placed = jax.device_put(args, (P("model"), P(*BOTH), P(*BOTH)))
         result = jax.jit(lambda *args: step(*args, **options))(*placed)
+    assert_close(result, jax.jit(step)(*args))
+
+
+@pytest.mark.parametrize("name", ["all_to_all", "tensors_too"])
+def test_no_weights_travel(name):
+    first, second, rows = LAYOUTS[name]
+    loss = jax.grad(lambda params, ids, x: route(ids, mlp, params, x).sum())
+    args = draw_params(np.random.default_rng(0)), np.zeros(8, int), np.ones((8, WIDTH), "f")
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        placed = jax.device_put(args, ([first, second, P()], rows, rows))
+        compiled = jax.jit(loss).lower(*placed).compile()
+    assert max(collective_elements(compiled)) < WIDTH * WIDTH
+
+
+def test_on_auto_axes_a_function_keeps_the_axes_that_it_names_itself():
+    def step(w, ids, x, constrain=lambda y, _: y):
+        def branch(row):
+            return jnp.sin(constrain(row @ w, P("model"))).sum()
+
+        def nested(row):
+            return route(ids, jnp.dot, jnp.ones((2, 256, WIDTH)), jnp.tile(row, (128, 1))).mean()
+
+        return switch_rows(ids, [branch, jnp.sum], x), switch_rows(ids[:4], [nested] * 2, x[:4] / 8)
+
+    rng = np.random.default_rng(0)
+    args = normal(rng, WIDTH, 2048) / 64, rng.integers(0, 2, 128), normal(rng, 128, WIDTH)
+    with jax.set_mesh(cpu_mesh(AxisType.Auto)):
+        placed = jax.device_put(args, (P(None, "model"), P("data"), P("data")))
+        constrained = jax.jit(lambda *args: step(*args, jax.lax.with_sharding_constraint))
+        assert max(collective_elements(constrained.lower(*placed).compile())) < args[0].size / 2
+        result = constrained(*placed)
     assert_close(result, jax.jit(step)(*args))

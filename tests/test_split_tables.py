@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxroute import embed_bag, embed_id, sparse
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, assert_same, densified, normal
 from tests.meshes import cpu_mesh
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -132,3 +132,86 @@ def test_sparse_steps(names, optimizer, passes_params, layout):
             result = step(*result[:2], *jax.device_put((ids, weights), layout[1]))
         assert_close(result, expected)
     assert result[0]["embedding"].sharding.is_equivalent_to(params["embedding"].sharding, 2)
+
+
+def test_a_gradient_and_its_update_are_split_over_the_devices():
+    def both(params, ids):
+        grads = sparse.grad(lambda p: embed_id(ids, p["embedding"]).sum())(params)
+        tx = sparse.lazy(optax.sgd(1.0))
+        return grads, tx.update(grads, tx.init(params), params)[0]
+
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        args = jax.device_put(({"embedding": jnp.ones((64, 2))}, np.arange(32) % 20), P(BOTH))
+        grad, update = (each["embedding"] for each in jax.jit(both)(*args))
+        for each in (grad, update, grad + update):
+            assert each.ids.sharding.spec[0] == each.rows.sharding.spec[0] == BOTH
+            assert sorted(np.asarray(each.ids)[np.asarray(each.ids) >= 0]) == list(range(20))
+        assert_same((grad + update).todense(), np.zeros((64, 2)))
+        assert_same(update.todense()[:, 0], -np.bincount(np.arange(32) % 20, minlength=64))
+
+
+@pytest.mark.parametrize(
+    "dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.thorough)]
+)
+def test_a_mix_of_layouts_in_one_model_with_micro_batches(dtype):
+    layouts = {"rows": P(BOTH), "half": P("model"), "columns": P(None, BOTH), "whole": P()}
+    tx, rng = OPTIMIZERS["adamw"], np.random.default_rng(0)
+
+    def loss(params, batches):
+        def one(ids):
+            rows = [embed_id(ids, each["embedding"], dtype=jnp.float32) for each in params.values()]
+            return sum(jnp.sin(k + x).mean() for k, x in enumerate(rows))
+
+        return jax.lax.map(one, batches).sum()
+
+    @jax.jit
+    def step(params, batches):
+        updates, state = tx.update(sparse.grad(loss)(params, batches), tx.init(params), params)
+        return optax.apply_updates(params, updates), state
+
+    params = {name: {"embedding": normal(rng, 64, WIDTH, dtype=dtype)} for name in layouts}
+    batches = rng.integers(0, 64, (2, 24))
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        placed = jax.device_put((params, batches), (layouts, P(None, "data")))
+        result = step(*placed)
+    assert_close(result, step(params, batches))
+    for new, old in zip(*map(jax.tree.leaves, (result[0], placed[0])), strict=True):
+        assert new.sharding.is_equivalent_to(old.sharding, 2)
+
+
+@pytest.mark.parametrize("rows", [None, "model"])
+@pytest.mark.parametrize("lookup", [embed_id, embed_bag])
+def test_a_table_that_is_marked_as_reduced(lookup, rows):
+    def loss(params, ids):
+        return jnp.sin(lookup(ids, params["embedding"])).sum()
+
+    def marking(params, ids):
+        return loss(jax.sharding.reshard(params, P(rows, reduced={"data"})), ids)
+
+    params, ids = (
+        {"embedding": normal(np.random.default_rng(0), 8, 2)},
+        np.arange(12).reshape(4, 3) % 7,
+    )
+    expected = jax.grad(loss)(params, ids)
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        args = jax.device_put((params, ids), (P(rows), P("data")))
+        assert_close(jax.jit(jax.grad(marking))(*args), expected)
+        assert_close(densified(jax.jit(sparse.grad(marking))(*args)), expected)
+
+
+@pytest.mark.thorough
+def test_transforms_of_a_split_lookup():
+    def transforms(table, ids):
+        def loss(table, ids=ids):
+            return jnp.sin(embed_id(ids, table)).sum() + jnp.cos(embed_bag(ids, table)).sum()
+
+        each = jax.vmap(jax.grad(loss), (None, 0))(table, jnp.stack([ids, 15 - ids]))
+        return each, jax.jvp(jax.grad(jax.checkpoint(loss)), (table,), (table,))
+
+    rng = np.random.default_rng(0)
+    args = normal(rng, 16, 2), rng.integers(0, 16, (8, 3))
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        placed = jax.device_put(args, P(BOTH))
+        exported = jax.export.export(jax.jit(transforms), platforms=["cpu", "cuda", "tpu"])(*placed)
+        results = jax.jit(transforms)(*placed), exported.call(*placed)
+    assert_close(results, (jax.jit(transforms)(*args),) * 2)

@@ -164,6 +164,13 @@ def shard_like(x: Any, like: Any) -> Any:
     return shard_as(x, axes_of(like), like)
 
 
+def without_reduced(x: Any) -> Any:
+    """Drops a `reduced` marking. JAX's transpose of that leaves the gradient `unreduced`."""
+    if not _type_of(x).sharding.spec.reduced:
+        return x
+    return jax.sharding.reshard(x, sharding_for(axes_of(x), x))
+
+
 def replicate(tree: PyTree) -> PyTree:
     """Gathers every leaf that Explicit axes split."""
     return jax.tree.map(lambda x: shard_as(x, ((),) * x.ndim), tree)

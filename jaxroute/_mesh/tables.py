@@ -130,6 +130,11 @@ def flat_runs(runs: Runs) -> Runs:
     return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), runs)
 
 
+def _sum_locally(runs: Runs, rows: jax.Array, dtype: Any, **options: Any) -> jax.Array:
+    runs, rows = vary_together((runs, rows))
+    return local.sum_runs(runs, rows, dtype, **options)
+
+
 def _read_on_mesh(runs: Runs, table: jax.Array, *, result_types: Any, **options: Any) -> jax.Array:
     layout, dtype, size = Layout.of(runs, table), result_types.dtype, table.shape[0]
     owners = layout.owners
@@ -141,18 +146,18 @@ def _read_on_mesh(runs: Runs, table: jax.Array, *, result_types: Any, **options:
         wide = accumulator_dtype(
             shard.dtype, dtype, *(w.dtype for w in jax.tree.leaves(runs.weights))
         )
-        sums = local.sum_runs(*vary_together((runs, shard)), wide, **options)
+        sums = _sum_locally(runs, shard, wide, **options)
         sums = lax.psum_scatter(sums, owners.senders, tiled=True) if owners.senders else sums
         return lax.psum(sums, owners.copies).astype(dtype)
 
     def by_fetching(runs: Runs, shard: jax.Array) -> jax.Array:
         def serve(_: None, ids: jax.Array, __: None) -> tuple[None, jax.Array]:
-            return None, local.sum_runs(*vary_together((Runs(ids[:, None]), shard)), shard.dtype)
+            return None, _sum_locally(Runs(ids[:, None]), shard, shard.dtype)
 
         ids, slots = _distinct(runs.indices.ravel(), size)
         rows = lax.psum(exchange(owners, ids, None, serve)[1], owners.copies)
         runs = runs._replace(indices=slots.reshape(runs.indices.shape))
-        return local.sum_runs(*vary_together((runs, rows)), dtype, **options)
+        return _sum_locally(runs, rows, dtype, **options)
 
     def on_device(runs: Runs, shard: jax.Array) -> jax.Array:
         can_pool = options["reduction"] == "add" and jnp.issubdtype(dtype, jnp.inexact)
@@ -192,7 +197,7 @@ def _spread_on_mesh(runs: Runs, per_run: jax.Array, *, result_types: Any) -> jax
             shard = local.spread_runs(*vary_together((own, per_run, shard)))
         else:
             ((ids, by_id),) = transpose_runs([runs.members()], [size])
-            sums = local.sum_runs(*vary_together((by_id, per_run)), wide)
+            sums = _sum_locally(by_id, per_run, wide)
             shard, _ = vary_together((shard, sums))
             shard, _ = exchange(owners, ids, sums, lambda *args: (add_rows(*args), None), shard)
         shard = shard if gathers else lax.psum(shard, layout.replicas)

@@ -51,7 +51,7 @@ class Unsummed(NamedTuple):
 
     def summed_everywhere(self) -> RowSums:
         """With all lookups on every device."""
-        return _sums(*replicate((self.members, self.values)), self.size)
+        return _sums(replicate(self.members), replicate(self.values), self.size)
 
 
 def _sums(members: Members, values: jax.Array, size: int) -> RowSums:
@@ -118,7 +118,7 @@ def _update(
             return run_locally(rule, axes)(*vary_along(axes, [first + id_, total, *rows, *shared]))
 
         def update(state: dict[int, jax.Array], members: Members, values: jax.Array) -> Any:
-            sums = _sums(*vary_along(axes, (members, values)), owners.share)
+            sums = _sums(vary_along(axes, members), vary_along(axes, values), owners.share)
             done = update_rows(
                 own_rule,
                 sums,
@@ -146,7 +146,8 @@ def _update(
         ids, runs, _ = _sums(members, values, size)
         assert runs is not None
         rows = sum_runs(runs, values, accumulator_dtype(values.dtype))
-        return exchange(owners, *vary_along(axes, (ids, rows)), serve, state, together=True)
+        ids, rows = vary_along(axes, (ids, rows))
+        return exchange(owners, ids, rows, serve, state, together=True)
 
     columns = flat_axes(names for table in tables for names in axes_of(table)[1:])
     names = {*split, *axes, *(name for name in owners.mesh.explicit_axes if name not in columns)}

@@ -11,6 +11,7 @@ from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import Ids, check_ids
 from jaxroute._core.jaxprs import is_computed
 from jaxroute._core.options import row_dtype
+from jaxroute._mesh.sharding import without_reduced
 from jaxroute._mesh.tables import spread_runs, sum_runs
 from jaxroute._primitives.runs import Runs
 
@@ -52,7 +53,7 @@ def check_table(op: str, table: ArrayInput) -> jax.Array:
     table = as_array(op, "table", table)
     if table.ndim == 0:
         raise ValueError(f"{op}: table is a scalar, but needs the shape [rows, ...].")
-    return table
+    return without_reduced(table)
 
 
 @partial(jax.jit, static_argnames=("dtype", "computed"))
