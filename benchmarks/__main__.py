@@ -28,6 +28,9 @@ def main() -> None:
         parser.error(f"no suite named {', '.join(unknown)}")
     # PyTorch shares the GPU with JAX.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # Some containers pin BLAS to an older processor, which halves its speed.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
     rows = []
     for suite in arguments.suites or [suite for suite in SUITES if suite != "sweep"]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

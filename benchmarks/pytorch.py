@@ -41,4 +41,5 @@ def contender(
         return jax.tree.map(lambda t: t.detach().float().cpu().numpy(), result(out))
 
     on_gpu = device() == "cuda"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     return Contender(finished_step, result and to_numpy, spins=True)

@@ -6,15 +6,20 @@ from typing import Any
 HEADLINES = {
     "Adam step, 1M rows": "Adam step, 1,000,000x64, 8,192 zipf ids, plain",
     "Adagrad step on bags": "Adagrad step, 1,000,000x64, 2,048 bags of 32, zipf ids, plain",
-    "embed_bag": "embed_bag, 4,096 bags of 40, padded, zipf ids",
-    "embed_id": r"embed_id f\+b, 30,000x128, 15,000 zipf ids",
-    "multiplex, 64 candidates": r"multiplex f\+b, 64 x .*",
-    "route, 32 experts": r"route f\+b, 32 MLPs .* uniform rows",
-    "masked_scan, GRU": r"GRU f\+b, \[64, 128, 64\] to 128, long-tailed.*",
+    "embed_id, dense gradient": r"embed_id f\+b, 30,000x128, 15,000 zipf ids",
+    "embed_bag, forward": "embed_bag, 4,096 bags of 40, padded, zipf ids",
+    "route, 32 experts, even load": r"route f\+b, 32 MLPs .* uniform rows",
+    "route, 32 experts, Zipf load": r"route f\+b, 32 MLPs .* zipf rows",
+    "switch_rows, 8 branches, Zipf load": r"switch_rows f\+b, 8 MLPs .* zipf rows",
+    "loss on 15% of labels": r"loss f\+b, 30,522x256, .* jit",
+    "masked_scan, GRU, 28% kept": r"GRU f\+b, \[64, 128, 64\] to 128, long-tailed.*",
+    "masking": r"masking f\+b, \[100, 200, 96\].*",
+    "multiplex, 16 candidates": r"multiplex f\+b, 16 x \[4096.*",
+    "unstack": r"unstack f\+b, .* in 3",
 }
 
 HEADER = (
-    "| Work | ms | Times faster than | Over the floor | Compile, s | Temporaries, MB |\n"
+    "| Work | ms | Times as fast as each peer, the fastest first | Over the floor | Compile, s | Temporaries, MB |\n"
     "|---|--:|---|--:|--:|--:|"
 )
 
@@ -23,12 +28,16 @@ def _number(value: float | None, scale: float = 1.0) -> str:
     return "" if value is None else f"{float(f'{value * scale:.3g}'):g}"
 
 
+def ratios(row: dict[str, Any]) -> list[tuple[float, str]]:
+    """To each peer that ran, the fastest first."""
+    return sorted((ratio, peer) for peer, ratio in row["speedups"].items() if ratio)
+
+
 def format_row(row: dict[str, Any]) -> str:
     """One line of the table."""
-    peers = "; ".join(
-        f"{peer} {'missing' if ratio is None else _number(round(ratio, 2))}"
-        for peer, ratio in row["speedups"].items()
-    )
+    ran = [f"{peer} {_number(round(ratio, 2))}" for ratio, peer in ratios(row)]
+    missing = [f"{peer} missing" for peer, ratio in row["speedups"].items() if ratio is None]
+    peers = "; ".join(ran + missing)
     cells = [
         row["work"],
         _number(row["seconds"], 1e3),
@@ -42,32 +51,26 @@ def format_row(row: dict[str, Any]) -> str:
 
 def worst(rows: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
     """The rows with the lowest ratio to their fastest peer."""
-    raced = [row for row in rows if any(row["speedups"].values())]
-    return sorted(raced, key=lambda row: min(filter(None, row["speedups"].values())))[:count]
+    return sorted(filter(ratios, rows), key=ratios)[:count]
 
 
 def draw_chart(rows: list[dict[str, Any]], path: str) -> None:
-    """One bar for each peer of each headline row."""
+    """One bar for each headline row, against its fastest peer."""
     import matplotlib.pyplot as plt
 
     bars = [
-        (f"{title} vs {peer}", ratio, f"C{number}")
-        for number, (title, pattern) in enumerate(HEADLINES.items())
-        for row in rows
+        (f"{title} (vs {ratios(row)[0][1]})", ratios(row)[0][0])
+        for title, pattern in HEADLINES.items()
+        for row in filter(ratios, rows)
         if re.fullmatch(pattern, row["work"])
-        for peer, ratio in row["speedups"].items()
-        if ratio
     ]
     if not bars:
         raise SystemExit("No chart: this run had none of the headline rows.")
-    labels, ratios, colors = zip(*reversed(bars), strict=True)
-    figure, axes = plt.subplots(figsize=(8, 0.22 * len(bars) + 0.8), layout="constrained")
-    drawn = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colors)
-    axes.bar_label(drawn, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
+    labels, speedups = zip(*reversed(bars), strict=True)
+    colors = ["C0" if ratio >= 1 else "C3" for ratio in speedups]
+    figure, axes = plt.subplots(figsize=(8, 0.27 * len(bars) + 0.8), layout="constrained")
+    drawn = axes.barh(labels, [ratio - 1 for ratio in speedups], left=1, color=colors)
+    axes.bar_label(drawn, [f"{ratio:.2f}x" for ratio in speedups], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(
-        xscale="log",
-        xlim=(min(1, *ratios) / 2, max(ratios) * 3),
-        xlabel="times faster than the peer",
-    )
+    axes.set(xlim=(0, max(speedups) * 1.15), xlabel="times as fast as the fastest peer")
     figure.savefig(path, dpi=100)

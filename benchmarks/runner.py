@@ -13,6 +13,8 @@ def run_suite(suite: str, pattern: str) -> list[dict[str, Any]]:
     """Runs the contests whose names match, and returns their rows."""
     print(f"\n### {suite} (JAX {jax.__version__}, {jax.devices()[0].device_kind})\n")
     print(report.HEADER, flush=True)
+    # On a GPU, float32 products would otherwise be rounded to TF32, and differently for each side.
+    jax.config.update("jax_default_matmul_precision", "highest")
     rows = []
     for contest in importlib.import_module(f"benchmarks.suites.{suite}").contests():
         if re.search(pattern, contest.name):

@@ -30,6 +30,24 @@ def _contender(
     return Contender(finished_step, lambda _: np.array(first_table()[:100_000]), **measured)
 
 
+def donated(
+    update: Callable[[Any, Any], tuple[Any, Any]],
+    state: Any,
+    batches: Sequence[Any],
+    first_table: Callable[[Any], Any],
+) -> Contender:
+    """Steps of `state, loss = update(state, batch)`."""
+    jitted = jax.jit(update, donate_argnums=0)
+
+    def step(batch: Any) -> Any:
+        nonlocal state
+        state, value = jitted(state, batch)
+        return value
+
+    measured = compile_measured(jitted, state, batches[0])
+    return _contender(step, batches, lambda: first_table(state), measured)
+
+
 def plain(
     tables: Sequence[jax.Array],
     lookup: Callable[..., jax.Array],
@@ -50,15 +68,7 @@ def plain(
 
     def build() -> Contender:
         params = [{"embedding": jnp.copy(table)} for table in tables]
-        state, jitted = (params, tx.init(params)), jax.jit(update, donate_argnums=0)
-
-        def step(batch: Any) -> Any:
-            nonlocal state
-            state, value = jitted(state, batch)
-            return value
-
-        measured = compile_measured(jitted, state, batches[0])
-        return _contender(step, batches, lambda: state[0][0]["embedding"], measured)
+        return donated(update, (params, tx.init(params)), batches, lambda s: s[0][0]["embedding"])
 
     return build
 
@@ -93,15 +103,7 @@ def with_linen(
 
         apply = getattr(jaxroute.linen, layer)(*table.shape, **options).apply
         state = TrainState.create(apply_fn=apply, params={"embedding": jnp.copy(table)}, tx=tx)
-        jitted = jax.jit(update, donate_argnums=0)
-
-        def step(batch: Any) -> Any:
-            nonlocal state
-            state, value = jitted(state, batch)
-            return value
-
-        measured = compile_measured(jitted, state, batches[0])
-        return _contender(step, batches, lambda: state.params["embedding"], measured)
+        return donated(update, state, batches, lambda state: state.params["embedding"])
 
     return build
 
@@ -143,18 +145,11 @@ def with_nnx(
         graph, state = nnx.split((model, optimizer))
         arrays, structure = jax.tree.flatten(state)
 
-        @partial(jax.jit, donate_argnums=0)
         def on_arrays(arrays: Any, batch: Any) -> Any:
             nodes = nnx.merge(graph, structure.unflatten(arrays))
             value = update(*nodes, batch)
             return jax.tree.leaves(nnx.state(nodes)), value
 
-        def step(batch: Any) -> Any:
-            nonlocal arrays
-            arrays, value = on_arrays(arrays, batch)
-            return value
-
-        measured = compile_measured(on_arrays, arrays, batches[0])
-        return _contender(step, batches, lambda: arrays[0], measured)
+        return donated(on_arrays, arrays, batches, lambda arrays: arrays[0])
 
     return build

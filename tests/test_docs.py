@@ -1,6 +1,7 @@
 """Every example in the manual and in the docstrings runs."""
 
 import doctest
+import importlib.util
 import re
 from pathlib import Path
 
@@ -28,8 +29,9 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": page.stem}
     for example in examples(page):
-        if "flax" in example:
-            pytest.importorskip("flax")
+        for optional in ("flax", "equinox", "keras"):
+            if optional in example and not importlib.util.find_spec(optional):
+                pytest.skip(f"the rest of the page needs {optional}")
         exec(compile(example, page.name, "exec"), namespace)
 
 

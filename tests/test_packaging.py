@@ -1,5 +1,8 @@
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +37,21 @@ def test_without_flax_the_error_says_what_to_install(api):
     result = run(f"import sys; sys.modules['flax'] = None; import jaxroute.{api}")
     assert f"ImportError: jaxroute.{api} needs a Flax" in result.stderr
     assert "[flax]" in result.stderr
+
+
+def test_run_calls_pip_only_when_something_has_changed(tmp_path):
+    shutil.copy(Path(__file__).parent.parent / "run", tmp_path)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    for program in ("pip", "python"):
+        (tmp_path / ".venv/bin" / program).write_text(f'#!/bin/sh\necho {program} "$@"\n')
+        (tmp_path / ".venv/bin" / program).chmod(0o755)
+
+    def installs(version, **variables):
+        (tmp_path / "pyproject.toml").write_text(version)
+        variables["PATH"] = os.environ["PATH"]
+        output = subprocess.check_output([tmp_path / "run", "test"], env=variables, text=True)
+        return [line.split()[-1] for line in output.splitlines() if line.startswith("pip")]
+
+    assert [installs("1"), installs("1"), installs("2")] == [[".[flax,test]"], [], [".[flax,test]"]]
+    assert installs("2", GPU="cuda13") == [".[flax,test,cuda13]"]
+    assert installs("2") == []

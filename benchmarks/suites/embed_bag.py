@@ -19,6 +19,19 @@ def gather_and_sum(ids: jax.Array, table: jax.Array) -> jax.Array:
     return jnp.where((ids != -1)[..., None], jnp.take(table, ids, axis=0), 0).sum(-2)
 
 
+def unrolled_gathers(ids: jax.Array, table: jax.Array) -> jax.Array:
+    """Adds one column of ids at a time, so that the rows are never stored together."""
+
+    def add(total: jax.Array, column: jax.Array) -> tuple[jax.Array, None]:
+        return total + jnp.where(
+            (column != -1)[:, None], table.at[column].get(mode="clip"), 0
+        ), None
+
+    return jax.lax.scan(add, jnp.zeros((len(ids), table.shape[1]), table.dtype), ids.T, unroll=10)[
+        0
+    ]
+
+
 def torch_bag(table: jax.Array, batches: list[tuple[Any, ...]], padding: int | None) -> Contender:
     import torch
 
@@ -54,6 +67,7 @@ def bags(table: jax.Array, count: int, length: int, law: str, form: str) -> Cont
         {"jaxroute": jitted(ours, [(table, *batch) for batch in own_batches])},
         {
             "gather and sum": jitted(gather_and_sum, [(ids, table) for ids in padded]),
+            "unrolled gathers": jitted(unrolled_gathers, [(ids, table) for ids in padded]),
             "PyTorch padded": lambda: torch_bag(table, [(ids,) for ids in padded], ROWS - 1),
             "PyTorch offsets": lambda: torch_bag(table, flat, None),
         },

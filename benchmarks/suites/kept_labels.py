@@ -29,6 +29,11 @@ def dense(data: Any, labels: jax.Array) -> jax.Array:
     return jnp.where(labels >= 0, cross_entropy(*data, jnp.maximum(labels, 0)), 0).sum()
 
 
+def by_capacity(capacity: int, data: Any, labels: jax.Array) -> jax.Array:
+    (kept,) = jnp.nonzero(labels >= 0, size=capacity, fill_value=len(labels))
+    return dense((data[0], data[1][kept]), labels.at[kept].get(mode="fill", fill_value=-1))
+
+
 def select_and_project(batches: list[Any]) -> Contender:
     import torch
 
@@ -55,10 +60,15 @@ def loss(vocabulary: int, width: int, rows: int, kept: float) -> Contest:
     batches, count = [((table, hidden), each) for each in labels], round(kept * rows)
     only_kept = (table, hidden[:count]), np.abs(labels[0][:count])
     step, dense_step = jax.value_and_grad(ours), jax.value_and_grad(dense)
+    capacity = int(max((each >= 0).sum() for each in labels))
     return Contest(
         f"loss f+b, {vocabulary:,}x{width}, {rows:,} rows, {kept:.0%} kept",
         {"jit": jitted(step, batches), "exported": partial(exported, step, batches)},
-        {"dense": jitted(dense_step, batches), "PyTorch": partial(select_and_project, batches)},
+        {
+            "dense": jitted(dense_step, batches),
+            "capacity": jitted(jax.value_and_grad(partial(by_capacity, capacity)), batches),
+            "PyTorch": partial(select_and_project, batches),
+        },
         jitted(dense_step, [only_kept]),
     )
 

@@ -1,16 +1,18 @@
 """Experts and branches: two-layer MLPs, forward and backward."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jaxroute
 from benchmarks import pytorch
-from benchmarks.harness import Contender, Contest, forward_and_backward, jitted
+from benchmarks.harness import Contender, Contest, Entry, forward_and_backward, jitted
 from benchmarks.inputs import draw_ids, normal
 
 
@@ -23,7 +25,22 @@ def ours(ids: jax.Array, data: Any) -> jax.Array:
 
 
 def run_all(ids: jax.Array, data: Any) -> jax.Array:
-    return jnp.take_along_axis(jax.vmap(mlp, (0, None))(*data), ids[None, :, None], axis=0)[0]
+    """As two large products, which is faster than one for each expert."""
+    (first, second), x = data
+    hidden = jnp.tanh(jnp.einsum("nd,edh->neh", x, first))
+    is_chosen = ids[:, None] == jnp.arange(len(first))
+    return jnp.einsum("neh,ehd->nd", jnp.where(is_chosen[..., None], hidden, 0), second)
+
+
+def by_capacity(capacity: int, ids: jax.Array, data: Any) -> jax.Array:
+    """One batched product over a fixed number of slots for each expert."""
+    params, x = data
+    order, loads = jnp.argsort(ids), jnp.bincount(ids, length=len(params[0]))
+    rank = jnp.arange(len(ids)) - (loads.cumsum() - loads)[ids[order]]
+    slot = jnp.zeros_like(ids).at[order].set(ids[order] * capacity + rank, unique_indices=True)
+    slots = jnp.zeros((len(loads) * capacity, x.shape[1])).at[slot].set(x, unique_indices=True)
+    y = jax.vmap(mlp)(params, slots.reshape(len(loads), capacity, -1))
+    return y.reshape(len(slots), -1).at[slot].get(unique_indices=True)
 
 
 def ragged_dot(ids: jax.Array, data: Any) -> jax.Array:
@@ -37,7 +54,7 @@ def one_expert(ids: jax.Array, data: Any) -> jax.Array:
     return mlp([p[0] for p in data[0]], data[1])
 
 
-def sort_and_loop(batches: list[Any], *, stacked: bool = True) -> Contender:
+def sort_and_loop(batches: list[Any]) -> Contender:
     import torch
 
     _, (params, x), cotangent = batches[0]
@@ -57,8 +74,7 @@ def sort_and_loop(batches: list[Any], *, stacked: bool = True) -> Contender:
 
     def result(out: Any) -> Any:
         y, (*weights, dx) = out
-        layers = weights[: len(first)], weights[len(first) :]
-        return y, list(map(torch.stack, layers) if stacked else zip(*layers, strict=True)), dx
+        return y, torch.stack(weights[: len(first)]), torch.stack(weights[len(first) :]), dx
 
     return pytorch.contender(step, result)
 
@@ -76,25 +92,30 @@ def timed(op: Callable[..., Any], batches: list[Any]) -> Any:
     return jitted(forward_and_backward(op), batches)
 
 
+def peers(batches: list[Any]) -> dict[str, Entry]:
+    """All get stacked parameters, and the capacity is the least that drops no row."""
+    capacity = max(np.bincount(ids).max() for ids, *_ in batches)
+    return {
+        "run all": timed(run_all, batches),
+        "capacity": timed(partial(by_capacity, int(capacity)), batches),
+        "PyTorch": partial(sort_and_loop, batches),
+    }
+
+
 def experts(count: int, width: int, rows: int, law: str) -> Contest:
     batches = draw(count, width, rows, law)
     return Contest(
         f"route f+b, {count} MLPs {width}-{2 * width}-{width}, {rows:,} {law} rows",
         {"jaxroute": timed(ours, batches)},
-        {
-            "run all": timed(run_all, batches),
-            "ragged_dot": timed(ragged_dot, batches),
-            "PyTorch": partial(sort_and_loop, batches),
-        },
+        peers(batches) | {"ragged_dot": timed(ragged_dot, batches)},
         timed(one_expert, batches),
     )
 
 
 def branches(count: int, width: int, rows: int, law: str, *, unlike: bool = False) -> Contest:
     """`unlike` gives each branch code of its own, so that they can't run as experts."""
-    stacked = draw(count, width, rows, law)
-    params = list(zip(*stacked[0][1][0], strict=True))
-    batches = [(ids, (params, x), cotangent) for ids, (_, x), cotangent in stacked]
+    batches = draw(count, width, rows, law)
+    params = list(zip(*batches[0][1][0], strict=True))
 
     def branch(number: int, params: Any, x: jax.Array) -> jax.Array:
         return mlp(params, x + 1e-12 * number if unlike else x)
@@ -103,28 +124,19 @@ def branches(count: int, width: int, rows: int, law: str, *, unlike: bool = Fals
         functions = [partial(branch, *each) for each in enumerate(data[0])]
         return jaxroute.switch_rows(ids, functions, data[1])
 
-    def vmap_switch(ids: jax.Array, data: Any) -> jax.Array:
-        return jax.vmap(lambda i, x: lax.switch(i, [partial(mlp, p) for p in data[0]], x))(
-            ids, data[1]
-        )
+    def stacked(out: Any) -> Any:
+        y, (weights, dx) = out
+        return y, [jnp.stack(layer) for layer in zip(*weights, strict=True)], dx
 
-    def run_all_and_select(ids: jax.Array, data: Any) -> jax.Array:
-        results = [mlp(p, data[1]) for p in data[0]]
-        return lax.select_n(jnp.broadcast_to(ids[:, None], data[1].shape), *results)
-
-    peers = {
-        "run all": timed(run_all_and_select, batches),
-        "PyTorch": partial(sort_and_loop, stacked, stacked=False),
-    }
-    # vmap(switch) gives every row a copy of every branch's parameters and of their gradients.
-    if rows * count * width**2 < 2**25:
-        peers["vmap(switch)"] = timed(vmap_switch, batches)
+    entry = timed(
+        switch_rows, [(ids, (params, x), cotangent) for ids, (_, x), cotangent in batches]
+    )
     kind = "unlike MLPs" if unlike else "MLPs"
     return Contest(
         f"switch_rows f+b, {count} {kind} {width}-{2 * width}-{width}, {rows:,} {law} rows",
-        {"jaxroute": timed(switch_rows, batches)},
-        peers,
-        timed(lambda _, data: mlp(data[0][0], data[1]), batches),
+        {"jaxroute": lambda: dataclasses.replace(entry(), result=stacked)},
+        peers(batches),
+        timed(one_expert, batches),
     )
 
 

@@ -28,6 +28,29 @@ def lazy_adam(table: jax.Array, batches: list[Any]) -> Any:
     return training.plain([table], jaxroute.embed_id, loss, tx, batches)
 
 
+def by_hand(table: jax.Array, batches: list[Any]) -> Contender:
+    """Sparse Adam in stock JAX: differentiate the looked-up rows, add up duplicates, and scatter."""
+
+    def update(state: Any, ids: jax.Array) -> Any:
+        (table, mu, nu), count = state[0], state[1] + 1
+        value, rows = jax.value_and_grad(lambda rows: loss(lambda *_: rows, ids))(table[ids])
+        distinct, slot = jnp.unique(ids, return_inverse=True, size=ids.size, fill_value=len(table))
+        grad = jax.ops.segment_sum(rows, slot, ids.size)
+        m, v = 0.9 * mu[distinct] + 0.1 * grad, 0.999 * nu[distinct] + 0.001 * grad**2
+        # Read back from what was written, the moments are updated in place.
+        mu, nu = mu.at[distinct].set(m), nu.at[distinct].set(v)
+        step = (
+            RATE
+            * mu[distinct]
+            / (1 - 0.9**count)
+            / (jnp.sqrt(nu[distinct] / (1 - 0.999**count)) + EPS)
+        )
+        return ((table.at[distinct].add(-step), mu, nu), count), value
+
+    state = (jnp.copy(table), jnp.zeros_like(table), jnp.zeros_like(table)), jnp.int32(0)
+    return training.donated(update, state, batches, lambda state: state[0][0])
+
+
 def adam_step(rows: int, count: int, law: str, *, flax: bool = False) -> Contest:
     table, batches = normal(rows, WIDTH), draw_ids(law, rows, count)
     tx = optax.adam(RATE, eps=EPS)
@@ -55,7 +78,15 @@ def adam_step(rows: int, count: int, law: str, *, flax: bool = False) -> Contest
         [table], lambda ids, t: jnp.take(t, ids, axis=0), loss, tx, batches, jax.value_and_grad
     )
     name = f"Adam step, {rows:,}x{WIDTH}, {count:,} {law} ids"
-    return Contest(name, ours, {"dense optax": dense, "SparseAdam": sparse_adam})
+    return Contest(
+        name,
+        ours,
+        {
+            "dense optax": dense,
+            "JAX by hand": lambda: by_hand(table, batches),
+            "SparseAdam": sparse_adam,
+        },
+    )
 
 
 def growth(law: str) -> Contest:

@@ -144,7 +144,7 @@ def candidates(x: Input) -> Work:
     return Work(
         x.ids(9, x.rows // 3),
         [x.normal(x.rows // 3, x.width) for _ in range(9)],
-        multiplex.stack_and_take,
+        multiplex.chain_of_wheres,
         jaxroute.multiplex,
         lambda i, c: N.Multiplex()(i, c),
         lambda i, c: L.Multiplex().apply({}, i, c),
@@ -155,7 +155,7 @@ def experts(x: Input) -> Work:
     rows, dense = min(x.rows, 40_000), {"use_bias": False, "param_dtype": x.dtype}
 
     def run_all(ids: jax.Array, data: Any) -> jax.Array:
-        return jnp.take_along_axis(data[1] @ data[0], ids[None, :, None], axis=0)[0]
+        return multiplex.chain_of_wheres(ids, [data[1] @ w for w in data[0]])
 
     def in_nnx(ids: jax.Array, data: Any) -> jax.Array:
         layer = N.Experts(lambda r: nnx.Linear(x.width, 48, rngs=r, **dense), 7, rngs=nnx.Rngs(0))
