@@ -19,7 +19,7 @@ HEADLINES = {
 }
 
 HEADER = (
-    "| Work | ms | Times as fast as each peer, the fastest first | Over the floor | Compile, s | Temporaries, MB |\n"
+    "| Work | ms | Times as fast as | Over the floor | Compile, s | Temporaries, MB |\n"
     "|---|--:|---|--:|--:|--:|"
 )
 

@@ -76,8 +76,8 @@ def genres_of(movie_ids):
 # %% [markdown]
 # ## Two towers and a sampled softmax
 #
-# A movie is its own row plus the mean of its genres' rows. Each liked movie competes with the others
-# in the batch. Popular ones turn up there more often, so their scores are corrected by that.
+# A movie is its own row plus the mean of its genres' rows. Each liked movie competes with the
+# others in the batch. Popular ones turn up there more often, so their scores are corrected by that.
 
 # %%
 WIDTH, BATCH, TOP = 32, 512, 20

@@ -1,13 +1,16 @@
 """Experts that are split over a mesh give one device's results, at any skew."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jaxroute import embed_id, route, sparse, switch_rows
+from jaxroute import embed_id, masked_scan, route, sparse, switch_rows
 from tests.helpers import assert_close, densified, normal, value_and_pullback
 from tests.meshes import both_axis_types, collective_elements, cpu_mesh
 
@@ -147,11 +150,16 @@ def test_under_a_vmap_that_takes_a_mesh_axis_itself(axis_type):
 def test_no_weights_travel(name):
     first, second, rows = LAYOUTS[name]
     loss = jax.grad(lambda params, ids, x: route(ids, mlp, params, x).sum())
-    args = draw_params(np.random.default_rng(0)), np.zeros(8, int), np.ones((8, WIDTH), "f")
+    shapes = [(WIDTH, 4096), (4096, WIDTH), (4096,)]
+    params = [np.ones((EXPERTS, *shape), "f") for shape in shapes]
+    args = params, np.zeros(256, int), np.ones((256, WIDTH), "f")
     with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
         placed = jax.device_put(args, ([first, second, P()], rows, rows))
         compiled = jax.jit(loss).lower(*placed).compile()
-    assert max(collective_elements(compiled)) < WIDTH * WIDTH
+    shapes = re.findall(r"\[([\d,]*)\][^=]* (?:all-\w+|collective-permute)\(", compiled.as_text())
+    assert " while(" in compiled.as_text() and shapes
+    # Only weights have both a row's width and the hidden one.
+    assert not [s for s in shapes if re.search(f"{WIDTH},(4096|2048)$|(4096|2048),{WIDTH}$", s)]
 
 
 def test_on_auto_axes_a_function_keeps_the_axes_that_it_names_itself():
@@ -172,3 +180,48 @@ def test_on_auto_axes_a_function_keeps_the_axes_that_it_names_itself():
         assert max(collective_elements(constrained.lower(*placed).compile())) < args[0].size / 2
         result = constrained(*placed)
     assert_close(result, jax.jit(step)(*args))
+
+
+@pytest.mark.parametrize(
+    ("shape", "ids_layout", "rows_layout"),
+    [((1, 4), P("data"), P("data")), ((2, 2), P("data"), P(None, "model")), ((2, 2), None, None)],
+    ids=["axis_of_one", "unlike_splits", "vmap_along_the_experts_axis"],
+)
+@pytest.mark.thorough
+def test_awkward_layouts(shape, ids_layout, rows_layout):
+    @jax.jit
+    @jax.value_and_grad
+    def step(params, ids, x):
+        op = lambda ids, x: route(ids, mlp, params, x)  # noqa: E731
+        return jnp.sin((op if ids_layout else jax.vmap(op))(ids, x)).mean()
+
+    rng = np.random.default_rng(0)
+    args = draw_params(rng), rng.integers(0, EXPERTS, (4, 16)), normal(rng, 4, 16, WIDTH)
+    layouts = P("data"), ids_layout or P("data"), rows_layout or P("data")
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit, shape)):
+        result = step(*jax.device_put(args, layouts))
+    assert_close(result, step(*args))
+
+
+@pytest.mark.thorough
+def test_checkify_on_auto_axes():
+    def run(params, ids, x):
+        def checked(row):
+            checkify.check(row[0] < 99, "too large")
+            return row
+
+        branches = [lambda row: mlp([p[0] for p in params], row), jnp.sin]
+        mask = (ids > 0).reshape(8, -1)
+        _, held = masked_scan(
+            lambda c, v: (c, v), x[:8], ids.reshape(8, -1), mask, masked_output="hold"
+        )
+        x = route(ids, mlp, params, x) + switch_rows(ids % 2, branches, x)
+        return switch_rows(ids % 2, [checked, jnp.cos], x), held
+
+    rng = np.random.default_rng(0)
+    args = draw_params(rng), rng.integers(0, EXPERTS, 1024), normal(rng, 1024, WIDTH)
+    on_mesh, placed = split_over_four(AxisType.Auto, *args)
+    with on_mesh:
+        error, result = jax.jit(checkify.checkify(run, checkify.all_checks))(*placed)
+    assert error.get() is None
+    assert_close(result, jax.jit(checkify.checkify(run))(*args)[1])

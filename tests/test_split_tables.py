@@ -145,7 +145,9 @@ def test_a_gradient_and_its_update_are_split_over_the_devices():
         grad, update = (each["embedding"] for each in jax.jit(both)(*args))
         for each in (grad, update, grad + update):
             assert each.ids.sharding.spec[0] == each.rows.sharding.spec[0] == BOTH
-            assert sorted(np.asarray(each.ids)[np.asarray(each.ids) >= 0]) == list(range(20))
+            ids = np.asarray(each.ids)
+            assert sorted(ids[:20]) == list(range(20)) and (ids[20:] == -1).all()
+            assert_same(np.asarray(each.rows)[:20], np.asarray(each.todense())[ids[:20]])
         assert_same((grad + update).todense(), np.zeros((64, 2)))
         assert_same(update.todense()[:, 0], -np.bincount(np.arange(32) % 20, minlength=64))
 
@@ -215,3 +217,19 @@ def test_transforms_of_a_split_lookup():
         exported = jax.export.export(jax.jit(transforms), platforms=["cpu", "cuda", "tpu"])(*placed)
         results = jax.jit(transforms)(*placed), exported.call(*placed)
     assert_close(results, (jax.jit(transforms)(*args),) * 2)
+
+
+@pytest.mark.parametrize("other", [AxisType.Auto, AxisType.Explicit])
+def test_vmap_along_the_table_s_own_axis_and_mixed_axis_types(other):
+    def step(params, ids):
+        def loss(params):
+            each = jax.vmap(lambda ids: embed_id(ids, params["embedding"]))(ids)
+            return jnp.sin(each + embed_id(ids, params["embedding"])).sum()
+
+        return densified(sparse.grad(loss)(params)), jax.grad(loss)(params)
+
+    args = {"embedding": normal(np.random.default_rng(0), 8, 2)}, np.arange(12).reshape(4, 3) % 7
+    mesh = jax.make_mesh((2, 2), BOTH, (AxisType.Explicit, other), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        result = jax.jit(step)(*jax.device_put(args, P("data")))
+    assert_close(result, jax.jit(step)(*args))

@@ -29,7 +29,7 @@ def lazy_adam(table: jax.Array, batches: list[Any]) -> Any:
 
 
 def by_hand(table: jax.Array, batches: list[Any]) -> Contender:
-    """Sparse Adam in stock JAX: differentiate the looked-up rows, add up duplicates, and scatter."""
+    """Sparse Adam in stock JAX, from the gradient of the looked-up rows."""
 
     def update(state: Any, ids: jax.Array) -> Any:
         (table, mu, nu), count = state[0], state[1] + 1

@@ -123,6 +123,12 @@ def replace_equations(
     return jax.make_jaxpr(lambda *args: walk(jaxpr, args, apply))(*types)
 
 
+def result_types(fn: Callable[..., Any], *args: Any) -> Any:
+    """`jax.eval_shape`, whose types lose their mesh inside `shard_map`. These keep it."""
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return jax.tree.structure(shapes).unflatten(closed.out_avals)
+
+
 def pruned(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` without the work that its results don't need. JAX prunes none in a `while_loop`."""
 

@@ -7,12 +7,11 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding
 
 from jaxroute._core.arrays import PyTree, is_static, keep_rows
-from jaxroute._core.jaxprs import Jaxpr
-from jaxroute._mesh.auto import dividing, free_axes, present_mesh
+from jaxroute._core.jaxprs import Jaxpr, result_types
+from jaxroute._mesh.free_axes import dividing, free_auto_axes, present_mesh
 from jaxroute._mesh.sharding import (
     AxisNames,
     leading_axes,
@@ -22,15 +21,7 @@ from jaxroute._mesh.sharding import (
     varying_axes,
     zeros_like,
 )
-
-
-@custom_vmap
-def _greatest_of_lanes(index: jax.Array) -> jax.Array:
-    """With an index for each lane, vmap would run every branch."""
-    return index
-
-
-_greatest_of_lanes.def_vmap(lambda _, __, index: (_greatest_of_lanes(index.max(initial=0)), False))
+from jaxroute._primitives.opaque import greatest_of_lanes, unchecked
 
 
 class Devices(NamedTuple):
@@ -51,7 +42,7 @@ class Devices(NamedTuple):
         mesh, (split,) = present_mesh(rows), leading_axes(rows, 1)
         batch = jax.tree.leaves(rows)[0].shape[0]
         if not split and is_static(batch):
-            split = dividing(mesh, free_axes(mesh, jaxprs), batch)
+            split = dividing(mesh, free_auto_axes(mesh, jaxprs), batch)
         return cls(
             tuple(sorted(varying_axes(rows))), NamedSharding(mesh, jax.P(split)) if split else None
         )
@@ -74,7 +65,9 @@ class Devices(NamedTuple):
         if self.leading is None:
             return fn(*args)
         mesh, spec = self.leading.mesh, jax.P(self.split_axes)
-        return on_each_device(mesh, self.split_axes, fn, (spec,) * len(args), spec)(*args)
+        return on_each_device(mesh, self.split_axes, unchecked(fn), (spec,) * len(args), spec)(
+            *args
+        )
 
     def switch(
         self, index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any
@@ -84,10 +77,10 @@ class Devices(NamedTuple):
         The gradient of a shared parameter is summed inside the branch, so devices that took
         different ones would wait for each other forever.
         """
-        index = _greatest_of_lanes(jnp.asarray(index, jnp.int32))
+        index = greatest_of_lanes(jnp.asarray(index, jnp.int32))
 
         def zeros(*operands: Any) -> Any:
-            return jax.tree.map(zeros_like, jax.eval_shape(branches[0], *operands))
+            return jax.tree.map(zeros_like, result_types(branches[0], *operands))
 
         index = lax.pmax(index, self.axes) if self.axes else index
         return lax.switch(index, [zeros, *branches], *operands)

@@ -14,8 +14,8 @@ from jax import lax
 
 from jaxroute._core.arrays import PyTree, select_rows
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.jaxprs import pruned
-from jaxroute._mesh.sharding import AxisNames, vary_along, varying_axes
+from jaxroute._core.jaxprs import pruned, result_types
+from jaxroute._mesh.sharding import AxisNames, vary_along, varying_axes, zeros_like
 from jaxroute._primitives.group import inverse_order, sorted_by
 from jaxroute._primitives.regroup import Placement, combine, dispatch
 from jaxroute._primitives.rows import take_rows
@@ -183,7 +183,7 @@ def exchange(
         return is_unfinished, ends, state, select_rows(placed, replies, earlier)
 
     starts, state = vary_along(axes, plan.bounds[:-1]), vary_along(frozenset(owners.axes), state)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run_round, starts, state)[-1])
+    blank = jax.tree.map(zeros_like, result_types(run_round, starts, state)[-1])
     carry = jnp.int32(1), starts, state, blank
     return lax.while_loop(lambda carry: carry[0] > 0, take_turn, carry)[2:]
 

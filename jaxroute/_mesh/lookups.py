@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxroute._core.arrays import PyTree, accumulator_dtype, per_row
 from jaxroute._core.ids import NOWHERE
+from jaxroute._mesh.free_axes import free_explicit_axes
 from jaxroute._mesh.sharding import (
     AxisNames,
     axes_of,
@@ -46,7 +47,9 @@ def flat_members(runs: Runs, per_run: jax.Array, like: Any) -> tuple[Members, ja
 
     mesh, takes = layout.owners.mesh, spec_of(layout.runs)
     gives = spec_of([flat_axes(layout.runs) if is_exchanged else ()])
-    return on_each_device(mesh, mesh.explicit_axes, on_device, (takes, takes), gives)(runs, per_run)
+    return on_each_device(mesh, free_explicit_axes(mesh), on_device, (takes, takes), gives)(
+        runs, per_run
+    )
 
 
 def _with_own_values(members: Members, values: jax.Array) -> tuple[Members, jax.Array]:
@@ -72,7 +75,7 @@ def split_like(members: Members, values: jax.Array, like: jax.Array) -> tuple[ja
         members = members._replace(run=jnp.arange(members.indices.size, dtype=jnp.int32))
     padded = jax.tree.map(lambda x: jnp.pad(x, (0, spare)), members._replace(indices=None))
     ids = jnp.pad(members.indices, (0, spare), constant_values=NOWHERE)
-    run = on_each_device(mesh, mesh.explicit_axes, _with_own_values, (spec, jax.P()), spec)
+    run = on_each_device(mesh, free_explicit_axes(mesh), _with_own_values, (spec, jax.P()), spec)
     members, values = run(padded._replace(indices=ids), values)
     return members.indices, values
 
@@ -84,4 +87,4 @@ def join_on_each_device(parts: Sequence[PyTree], axes: AxisNames) -> PyTree:
         return jax.tree.map(lambda *leaves: lax.concatenate(leaves, 0), *parts)
 
     mesh = mesh_of(jax.tree.leaves(parts)[0])
-    return on_each_device(mesh, mesh.explicit_axes, join, (jax.P(axes),), jax.P(axes))(parts)
+    return on_each_device(mesh, free_explicit_axes(mesh), join, (jax.P(axes),), jax.P(axes))(parts)

@@ -22,23 +22,28 @@ from jaxroute._core.jaxprs import (
     walk,
     with_constants_as_inputs,
 )
-from jaxroute._mesh.auto import dividing, free_axes, present_mesh
 from jaxroute._mesh.exchange import Owners, Plan, as_numbers, from_numbers, send_back
+from jaxroute._mesh.free_axes import dividing, free_auto_axes, free_explicit_axes, present_mesh
 from jaxroute._mesh.sharding import (
     AxisNames,
-    axes_of,
     flat_axes,
     leading_axes,
     on_each_device,
-    shard_as,
+    replicate,
     spec_of,
     vary_along,
     vary_together,
 )
+from jaxroute._primitives.forms import counts_as_large
+from jaxroute._primitives.opaque import unchecked
 from jaxroute._primitives.turns import sum_over_turns
 
 Run = Callable[[list[jax.Array], jax.Array, list[jax.Array]], list[jax.Array]]
 """`run(experts, group, rows)` for `[rows, k]` groups, which are NOWHERE where there is none."""
+
+
+# On fewer rows for each device, the time goes into reading parameters, which may be split already.
+LEAST_DIVIDED_ROWS = 32
 
 
 class Spread(NamedTuple):
@@ -60,11 +65,15 @@ class Spread(NamedTuple):
         experts = experts if may_travel else []
         leading = leading_axes([group, *rows], group.ndim - 1)
         (expert_axes,) = leading_axes(experts, 1)
+        expert_axes = expert_axes if set(expert_axes) <= set(free_explicit_axes(mesh)) else ()
         if any(leading) or expert_axes:
             return cls(mesh, leading, expert_axes)
-        if not (free := free_axes(mesh, jaxprs)) or not is_static(group.size):
+        if not may_travel or not (free := free_auto_axes(mesh, jaxprs)):
             return None
-        return cls(mesh, (free,), _axes_for_experts(mesh, free, group, rows, experts))
+        expert_axes = _axes_for_experts(mesh, free, group, rows, experts)
+        devices = math.prod(mesh.shape[name] for name in free)
+        is_worthwhile = expert_axes or counts_as_large(group.size >= LEAST_DIVIDED_ROWS * devices)
+        return cls(mesh, (free,), expert_axes) if is_worthwhile else None
 
     @property
     def is_auto(self) -> bool:
@@ -82,7 +91,7 @@ class Spread(NamedTuple):
 
     def _map(self, fn: Callable[..., Any], takes: Any, gives: Any, *args: Any) -> Any:
         names = self.replicas + self.expert_axes
-        return on_each_device(self.mesh, names, fn, (takes,) * len(args), gives)(*args)
+        return on_each_device(self.mesh, names, unchecked(fn), (takes,) * len(args), gives)(*args)
 
     def _in_lanes(self, tree: PyTree) -> PyTree:
         """A device's own arrays, as its part of ones with a first axis for each of `_lanes`."""
@@ -124,7 +133,11 @@ class Spread(NamedTuple):
             return [y.reshape(*shape, *y.shape[1:]) for y in totals]
 
         inputs = vary_together((group, rows))
-        group, rows = self._map(enter, spec, self._lanes, _whole_rows(inputs, rank))
+        if not self.is_auto:
+            inputs = jax.sharding.reshard(inputs, jax.NamedSharding(self.mesh, spec))
+        else:
+            inputs = replicate(inputs)
+        group, rows = self._map(enter, spec, self._lanes, inputs)
         run = partial(self._on_lanes, run, experts)
         if owners.senders:
             results = self._in_rounds(owners, run, group, rows)
@@ -183,10 +196,6 @@ def _own(tree: PyTree) -> PyTree:
 def _on_one_lane(run: Run, own: int | None, experts: Any, *inputs: Any) -> list[jax.Array]:
     experts = experts if own is None else [x.squeeze(0) for x in experts]
     return [y[None] for y in run(experts, *jax.tree.map(lambda x: x.squeeze(0), inputs))]
-
-
-def _whole_rows(tree: PyTree, rank: int) -> PyTree:
-    return jax.tree.map(lambda x: shard_as(x, (*axes_of(x)[:rank], *[()] * (x.ndim - rank))), tree)
 
 
 def _axes_for_experts(

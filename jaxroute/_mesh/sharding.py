@@ -171,6 +171,16 @@ def without_reduced(x: Any) -> Any:
     return jax.sharding.reshard(x, sharding_for(axes_of(x), x))
 
 
+def without_lone_axes(tree: PyTree) -> PyTree:
+    """Drops the splits along mesh axes of one device, which vmap takes for real ones."""
+
+    def drop(x: Any) -> Any:
+        sizes = mesh_of(x).shape
+        return shard_as(x, tuple(tuple(n for n in names if sizes[n] > 1) for names in axes_of(x)))
+
+    return jax.tree.map(drop, tree)
+
+
 def replicate(tree: PyTree) -> PyTree:
     """Gathers every leaf that Explicit axes split."""
     return jax.tree.map(lambda x: shard_as(x, ((),) * x.ndim), tree)

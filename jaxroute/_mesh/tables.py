@@ -220,3 +220,4 @@ def _sum_like(runs: Runs, table: jax.Array, like: Any) -> jax.Array:
 
 local.make_linear(READ, _sum_like, spread_runs)
 local.make_linear(SPREAD, spread_runs, _sum_like)
+local.keep_whole_under_vmap(READ, sum_runs)

@@ -10,6 +10,7 @@ from jaxroute._core.arrays import accumulator_dtype, keep_rows
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import Jaxpr, pruned
 from jaxroute._mesh.exchange import Owners, exchange
+from jaxroute._mesh.free_axes import free_explicit_axes
 from jaxroute._mesh.local import run_locally
 from jaxroute._mesh.sharding import (
     AxisNames,
@@ -150,7 +151,11 @@ def _update(
         return exchange(owners, ids, rows, serve, state, together=True)
 
     columns = flat_axes(names for table in tables for names in axes_of(table)[1:])
-    names = {*split, *axes, *(name for name in owners.mesh.explicit_axes if name not in columns)}
+    names = {
+        *split,
+        *axes,
+        *(name for name in free_explicit_axes(owners.mesh) if name not in columns),
+    }
     by_row = jax.P(owners.axes)
     takes = spec_of([split]), by_row, jax.P(), jax.P()
     run = on_each_device(owners.mesh, names, on_device, takes, by_row)

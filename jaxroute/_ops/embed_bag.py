@@ -14,7 +14,7 @@ from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import NOWHERE, Ids, as_integers, blank_rows, check_ids
 from jaxroute._core.jaxprs import is_computed
 from jaxroute._core.options import row_dtype
-from jaxroute._mesh.sharding import replicate
+from jaxroute._mesh.sharding import axes_of, replicate, shard_as
 from jaxroute._mesh.tables import read_rows, spread_runs, sum_runs
 from jaxroute._ops.embed_id import check_table
 from jaxroute._ops.offsets import check_offsets, runs_between
@@ -129,11 +129,13 @@ def _embed_bag(
     computed: bool,
 ) -> jax.Array:
     _check_operands(ids, table, weights, mode, dtype)
-    bags = Runs(ids.row_index(table.shape[0]))
+    # No bag may cross from one device's ids into another's.
+    indices, weights = jax.tree.map(
+        lambda x: shard_as(x, (*axes_of(x)[:-1], ())), (ids.row_index(table.shape[0]), weights)
+    )
+    bags = Runs(indices)
     if offsets is not None:
-        # A bag may cross from one device's ids into another's.
-        weights = replicate(weights)
-        bags = runs_between(replicate(offsets), replicate(bags.indices), include_last_offset)
+        bags = runs_between(replicate(offsets), indices, include_last_offset)
     selected = _selected(bags, table)
 
     wide = dtype

@@ -7,6 +7,7 @@ invisible while tracing splits the operands.
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -77,21 +78,29 @@ def run_by_compiling(primitive: Primitive) -> None:
     primitive.def_impl(run_eagerly)
 
 
+def _replacing(fn: Callable[..., Any], xs: Sequence[Any], values: dict[int, Any]) -> Any:
+    return fn(*(values.get(k, x) for k, x in enumerate(xs)))
+
+
+def batch_by_running(flat_fn: Callable[..., Any], xs: Sequence[Any], axes: Sequence[Any]) -> Any:
+    """A batching rule that vmaps plain code."""
+    # vmap refuses an unmapped argument that is split along the mesh axis of its own lanes.
+    own = {k: x for k, x in enumerate(xs) if axes[k] is not None}
+    results = jax.vmap(partial(_replacing, flat_fn, xs), ({k: axes[k] for k in own},))(own)
+    return results, [0] * len(results)
+
+
 def new_primitive(name: str, flat_fn: Callable[..., Sequence[Any]]) -> Primitive:
     """A primitive that does what `flat_fn` does, under every transform."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
     def batch(xs: Any, axes: Any, **params: Any) -> Any:
-        results = jax.vmap(lambda *xs: flat_fn(*xs, **params), tuple(axes))(*xs)
-        return results, [0] * len(results)
+        return batch_by_running(partial(flat_fn, **params), xs, axes)
 
     def differentiate(xs: Any, tangents: Any, **params: Any) -> Any:
         moving = {k: t for k, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-        def of_moving(values: dict[int, Any]) -> Any:
-            return flat_fn(*(values.get(k, x) for k, x in enumerate(xs)), **params)
-
+        of_moving = partial(_replacing, partial(flat_fn, **params), xs)
         return jax.jvp(of_moving, ({k: xs[k] for k in moving},), (moving,))
 
     run_by_compiling(primitive)

@@ -13,7 +13,14 @@ from jax.interpreters import ad, batching
 from jaxroute._core.arrays import accumulator_dtype, is_static, per_row
 from jaxroute._core.ids import NOWHERE, blank_rows
 from jaxroute._mesh.sharding import axes_of, partitioned, vary_together
-from jaxroute._primitives.forms import KERNEL_FLOATS, Call, Move, counts_as_large, may_use_kernel
+from jaxroute._primitives.forms import (
+    KERNEL_FLOATS,
+    Call,
+    Move,
+    batch_by_running,
+    counts_as_large,
+    may_use_kernel,
+)
 from jaxroute._primitives.group import transpose_runs
 from jaxroute._primitives.rows import sum_rows_into, take_rows
 from jaxroute._primitives.runs import Runs
@@ -262,15 +269,19 @@ def _spread_like(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
     return SPREAD_RUNS(runs, per_run, result_types=jax.ShapeDtypeStruct(like.shape, like.dtype))
 
 
-def _batch_sums(leaves: Any, axes: Any, *, call: Any) -> Any:
-    runs, rows = call.operands.unflatten(leaves)
-    if axes[-1] is not None or runs.bounds is not None:
-        return jax.vmap(lambda *leaves: call.run(sum_in_xla, leaves), tuple(axes))(*leaves), [0]
-    # Padded runs of one table may have any leading axes.
-    runs = jax.vmap(lambda runs: runs, (call.operands.unflatten(axes)[0],))(runs)
-    return [sum_runs(runs, rows, call.result_types[0].dtype, **dict(call.options))], [0]
+def keep_whole_under_vmap(move: Move, apply: Any) -> None:
+    """For a move that `apply` makes, as `sum_runs` does, where only padded runs are batched."""
+
+    def batch(leaves: Any, axes: Any, *, call: Call) -> Any:
+        runs, rows = call.operands.unflatten(leaves)
+        if axes[-1] is not None or runs.bounds is not None:
+            return batch_by_running(lambda *xs: call.run(sum_in_xla, xs), leaves, axes)
+        runs = jax.vmap(lambda runs: runs, (call.operands.unflatten(axes)[0],))(runs)
+        return [apply(runs, rows, call.result_types[0].dtype, **dict(call.options))], [0]
+
+    batching.primitive_batchers[move.primitive] = batch
 
 
 make_linear(SUM_RUNS, _sum_like, _spread_like)
 make_linear(SPREAD_RUNS, _spread_like, _sum_like)
-batching.primitive_batchers[SUM_RUNS.primitive] = _batch_sums
+keep_whole_under_vmap(SUM_RUNS, sum_runs)

@@ -12,6 +12,7 @@ from jaxroute._core.arrays import is_static, select_rows
 from jaxroute._core.costs import Kind
 from jaxroute._core.derivatives import cast_back, needs_widening, widened
 from jaxroute._mesh.sharding import zeros_like
+from jaxroute._primitives.opaque import greatest_of_lanes
 
 
 class Stage(NamedTuple):
@@ -145,7 +146,13 @@ def _loop(
             carry,
             jnp.arange(tiles.rows // tiles.size + len(tiles.ends), dtype=jnp.int32),
         )
+    elif not results:
+        # checkify can't follow a loop whose length differs between the lanes of a vmap.
+        def repeat_last(turn: jax.Array, _: Any) -> list[Any]:
+            return take_turn(jnp.clip(turn, 0, jnp.maximum(turns - 1, 0)), [])
+
+        most = greatest_of_lanes(turns)
+        lax.fori_loop(jnp.zeros_like(most), most, repeat_last, [])
     else:
-        # Unlike a constant, this zero has the mesh of `turns`, without which vmap can't batch it.
-        carry = lax.fori_loop(turns - turns, turns, take_turn, carry)
+        carry = lax.fori_loop(jnp.zeros_like(turns), turns, take_turn, carry)
     return [total for total, _ in carry]

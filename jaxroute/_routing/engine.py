@@ -11,7 +11,15 @@ import numpy as np
 from jaxroute._core.costs import Kind
 from jaxroute._core.ids import NOWHERE, Ids, Selection
 from jaxroute._mesh.routing import Spread
-from jaxroute._mesh.sharding import replicate, vary_together, varying_axes
+from jaxroute._mesh.sharding import (
+    axes_of,
+    leading_axes,
+    replicate,
+    shard_as,
+    vary_together,
+    varying_axes,
+    without_lone_axes,
+)
 from jaxroute._primitives.group import sorted_by
 from jaxroute._primitives.map_tiles import Task, map_tiles
 from jaxroute._primitives.regroup import Placement, combine, dispatch
@@ -44,8 +52,15 @@ def run_routed(families: Sequence[Family], ids: Ids, x: list[jax.Array]) -> list
     if choices.target.size == 0:
         types = [var.aval for var in families[0].jaxpr.outvars]
         return [jnp.zeros(choices.target.shape + y.shape, y.dtype) for y in types]
+    leading = leading_axes((choices, x), choices.target.ndim - 1)
+    choices = jax.tree.map(lambda a: shard_as(a, (*leading, ()), choices, x), choices)
+    results = _run_anywhere(families, without_lone_axes(choices), without_lone_axes(x))
+    return [shard_as(y, (*leading, *axes_of(y)[len(leading) :]), choices, x) for y in results]
+
+
+def _run_anywhere(families: Sequence[Family], choices: Selection, x: Any) -> list[jax.Array]:
     # The parameters of branches are separate arrays, which nobody has dealt out over devices.
-    experts = families[0].own_arrays if len(families) == 1 else []
+    experts = without_lone_axes(families[0].own_arrays) if len(families) == 1 else []
     families = [family.stacked() for family in families]
     group = _number_groups(families, choices)
     spread = Spread.of(group, x, experts, [family.jaxpr for family in families])

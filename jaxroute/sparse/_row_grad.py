@@ -14,8 +14,8 @@ from jax.extend.random import define_prng_impl
 from jaxroute._core.arrays import accumulator_dtype, is_static
 from jaxroute._core.derivatives import needs_widening
 from jaxroute._core.ids import NOWHERE
-from jaxroute._mesh.sharding import AxisNames, replicate
-from jaxroute._mesh.tables import row_axes
+from jaxroute._mesh.sharding import AxisNames, replicate, shard_like
+from jaxroute._mesh.tables import read_rows, row_axes
 from jaxroute._mesh.updates import Unsummed, update_on_owners
 from jaxroute._primitives.group import slot_count
 from jaxroute._primitives.sum_runs import sum_runs
@@ -74,12 +74,12 @@ class RowGrad:
     @property
     def ids(self) -> jax.Array:
         """The distinct touched ids, in no set order, then -1 in the spare slots."""
-        return _merged(self).ids
+        return _listed(self).ids
 
     @property
     def rows(self) -> jax.Array:
         """One summed row for each of `ids`, and zeros in the spare slots."""
-        return _merged(self).values.astype(self.dtype)
+        return _listed(self).values.astype(self.dtype)
 
     def todense(self) -> jax.Array:
         """The array that this stands for, as large as the table."""
@@ -256,8 +256,18 @@ def _merged(grad: RowGrad) -> Lookups:
     return _summed(touched_lookups(grad), grad.shape[0])
 
 
+@jax.jit
+def _listed(grad: RowGrad) -> Lookups:
+    merged = _merged(grad)
+    if not row_axes(merged.ids):
+        return merged
+    # Each device has its own spare slots, which belong at the end.
+    order = shard_like(jnp.argsort(replicate(merged.ids) == NOWHERE), merged.ids)
+    return jax.tree.map(lambda x: read_rows(x, order.astype(jnp.int32)), merged)
+
+
 def summed_rows(grad: RowGrad) -> jax.Array:
-    """`grad.rows` before they are rounded to the table's dtype."""
+    """`grad.rows` in any order, before they are rounded to the table's dtype."""
     return _merged(grad).values
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, walk
+from jaxroute._core.jaxprs import Equation, bind, called_jaxpr, open_jaxpr, result_types, walk
 from jaxroute._mesh.sharding import replicate, vary_together, zeros_like
 from jaxroute._primitives.over_groups import OVER_GROUPS, as_static_loops
 from jaxroute.sparse._gradients.terms import RULES, NotSparseError, Sum, Term, densify
@@ -170,9 +170,7 @@ def _cond(eqn: Equation, operands: list[Any], outputs: list[bool]) -> list[Any]:
         return {k: value for k, value in enumerate(results) if k not in terms}, terms
 
     branches = eqn.params["branches"]
-    traced, shapes = jax.make_jaxpr(lambda: [run(b)[1] for b in branches], return_shape=True)()
-    # Unlike those of `eval_shape`, these types are whole inside `shard_map`.
-    shapes = jax.tree.structure(shapes).unflatten(traced.out_avals)
+    shapes = result_types(lambda: [run(branch)[1] for branch in branches])
 
     def padded(own: int) -> tuple[dict[int, Any], list[dict[int, Sum]]]:
         dense, terms = run(branches[own])

@@ -1,7 +1,4 @@
-"""The Auto axes that an op may divide its rows over.
-
-Types don't say how arrays are split along them, but any split gives the right result.
-"""
+"""The mesh axes that an op may use for a split of its own."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,9 +18,18 @@ def present_mesh(arrays: PyTree) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def free_axes(mesh: Any, jaxprs: Sequence[Jaxpr]) -> AxisNames:
-    """Those that the row functions don't split along. None if the caller divides the work."""
-    if mesh.manual_axes or not mesh.auto_axes or _is_in_spmd_vmap():
+def free_explicit_axes(mesh: Any) -> AxisNames:
+    """Those along which no vmap of the caller's is split."""
+    taken = _axes_of_vmaps("explicit_mesh_axis")
+    return tuple(name for name in mesh.explicit_axes if name not in taken)
+
+
+def free_auto_axes(mesh: Any, jaxprs: Sequence[Jaxpr]) -> AxisNames:
+    """Those that the row functions don't split along. None if the caller divides the work.
+
+    Types don't say how arrays are split along Auto axes, but any split gives the right result.
+    """
+    if mesh.manual_axes or not mesh.auto_axes or _axes_of_vmaps("spmd_name"):
         return ()
     taken = set(jax.tree.leaves([list(_named_in(jaxpr)) for jaxpr in jaxprs]))
     return tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1 and name not in taken)
@@ -38,12 +44,13 @@ def dividing(mesh: Any, names: Iterable[str], size: int) -> AxisNames:
     return axes
 
 
-def _is_in_spmd_vmap() -> bool:
-    # JAX refuses a second use of a vmap's `spmd_axis_name`, and documents no way to ask for it.
-    trace = find_top_trace(())
-    while trace is not None and not getattr(getattr(trace, "axis_data", None), "spmd_name", None):
+def _axes_of_vmaps(kind: str) -> set[str]:
+    # JAX refuses a second use of such an axis, and documents no way to ask for it.
+    trace, names = find_top_trace(()), set()
+    while trace is not None:
+        names.update(getattr(getattr(trace, "axis_data", None), kind, None) or ())
         trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    return names
 
 
 def _named_in(jaxpr: Jaxpr) -> Iterator[Any]:
