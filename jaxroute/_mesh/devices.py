@@ -65,7 +65,7 @@ class Devices(NamedTuple):
         if self.leading is None:
             return fn(*args)
         mesh, spec = self.leading.mesh, jax.P(self.split_axes)
-        return on_each_device(mesh, self.split_axes, unchecked(fn), (spec,) * len(args), spec)(
+        return unchecked(on_each_device(mesh, self.split_axes, fn, (spec,) * len(args), spec))(
             *args
         )
 

@@ -52,6 +52,8 @@ class Spread(NamedTuple):
     mesh: Any
     leading: tuple[AxisNames, ...]
     expert_axes: AxisNames
+    is_quiet: bool = True
+    """Whether the functions neither print nor check."""
 
     @classmethod
     def of(
@@ -67,7 +69,7 @@ class Spread(NamedTuple):
         (expert_axes,) = leading_axes(experts, 1)
         expert_axes = expert_axes if set(expert_axes) <= set(free_explicit_axes(mesh)) else ()
         if any(leading) or expert_axes:
-            return cls(mesh, leading, expert_axes)
+            return cls(mesh, leading, expert_axes, is_quiet)
         if not may_travel or not (free := free_auto_axes(mesh, jaxprs)):
             return None
         expert_axes = _axes_for_experts(mesh, free, group, rows, experts)
@@ -91,7 +93,7 @@ class Spread(NamedTuple):
 
     def _map(self, fn: Callable[..., Any], takes: Any, gives: Any, *args: Any) -> Any:
         names = self.replicas + self.expert_axes
-        return on_each_device(self.mesh, names, unchecked(fn), (takes,) * len(args), gives)(*args)
+        return unchecked(on_each_device(self.mesh, names, fn, (takes,) * len(args), gives))(*args)
 
     def _in_lanes(self, tree: PyTree) -> PyTree:
         """A device's own arrays, as its part of ones with a first axis for each of `_lanes`."""
@@ -158,7 +160,8 @@ class Spread(NamedTuple):
                 run = jax.vmap(run, (own, 0, 0), spmd_axis_name=axes if self.is_auto else None)
             else:
                 run = partial(_on_one_lane, run, own)
-        return run(experts, *inputs)
+        # checkify also fails on vmapped scatters.
+        return (unchecked(run) if self.is_quiet else run)(experts, *inputs)
 
     def _in_rounds(self, owners: Owners, run: Any, group: jax.Array, rows: Any) -> list[jax.Array]:
         items = math.prod(group.shape[2:])

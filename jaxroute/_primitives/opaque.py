@@ -20,7 +20,7 @@ greatest_of_lanes.def_vmap(lambda _, __, count: (greatest_of_lanes(count.max(ini
 
 
 def unchecked(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, hidden from checkify, which fails on the checks that it adds inside a `shard_map`."""
+    """`fn`, hidden from checkify, which fails at a `shard_map` once it has added any check."""
 
     def run(*args: Any) -> Any:
         closed, types = jax.make_jaxpr(fn, return_shape=True)(*args)

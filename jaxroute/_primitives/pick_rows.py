@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxroute._core.arrays import is_static, per_row
+from jaxroute._mesh.sharding import axes_of, flat_axes, shard_like
 from jaxroute._primitives.forms import counts_as_large
 from jaxroute._primitives.platforms import on_one_cpu
 
@@ -31,10 +32,11 @@ def pick_rows(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array
 
 
 def _select_per_element(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    rows = candidates[0]
-    for k, candidate in enumerate(candidates[1:], 1):
-        rows = jnp.where(per_row(target == k, rows), candidate, rows)
-    return rows
+    which = jnp.clip(per_row(target, candidates[0]), 0, len(candidates) - 1)
+    most_split = max(candidates, key=lambda x: len(flat_axes(axes_of(x))))
+    # A select splits its result as any operand is split, where `select_n` needs them all alike.
+    which = jnp.where(jnp.ones_like(most_split, bool), which, 0)
+    return lax.select_n(which, *(shard_like(x, which) for x in candidates))
 
 
 def _branch_per_row(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
