@@ -18,7 +18,7 @@ from jaxroute._core.arrays import (
 )
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import Ids, Selection, check_ids
-from jaxroute._primitives.pick_rows import pick_rows
+from jaxroute._primitives.pick_rows import for_each_value, pick_rows
 
 
 def multiplex(
@@ -92,7 +92,7 @@ def _backward(
     selection: Selection, candidates: tuple[jax.Array, ...], cotangent: jax.Array
 ) -> tuple[jax.Array, ...]:
     # Compared at full size, the ids fuse into each select instead of making K small kernels.
-    target, cotangent = jnp.broadcast_arrays(per_row(selection.target, cotangent), cotangent)
+    target, cotangent = jnp.broadcast_arrays(for_each_value(selection.target, cotangent), cotangent)
     return tuple(keep_rows(target == k, cotangent) for k in range(len(candidates)))
 
 

@@ -31,8 +31,16 @@ def pick_rows(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array
     return _select_per_element(target, candidates)
 
 
+def for_each_value(target: jax.Array, rows: jax.Array) -> jax.Array:
+    """`per_row`, in the form that selects are fastest on."""
+    # XLA:CPU can't vectorize a broadcast along a few columns, but stores a concatenation once.
+    if rows.shape[target.ndim :] in [(2,), (3,), (4,)] and target.ndim:
+        return jnp.stack([target] * rows.shape[-1], -1)
+    return per_row(target, rows)
+
+
 def _select_per_element(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
-    which = jnp.clip(per_row(target, candidates[0]), 0, len(candidates) - 1)
+    which = for_each_value(jnp.clip(target, 0, len(candidates) - 1), candidates[0])
     most_split = max(candidates, key=lambda x: len(flat_axes(axes_of(x))))
     # A select splits its result as any operand is split, where `select_n` needs them all alike.
     which = jnp.where(jnp.ones_like(most_split, bool), which, 0)
