@@ -26,6 +26,7 @@ LAYOUTS = {
     "rows": P("model"),
     "rows_on_every_axis": P(("data", "model")),
     "columns": P(None, "model"),
+    "rows_and_columns": P("data", "model"),
 }
 
 

@@ -1,6 +1,7 @@
 """Experts and branches: two-layer MLPs, forward and backward."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -25,11 +26,9 @@ def ours(ids: jax.Array, data: Any) -> jax.Array:
 
 
 def run_all(ids: jax.Array, data: Any) -> jax.Array:
-    """As two large products, which is faster than one for each expert."""
-    (first, second), x = data
-    hidden = jnp.tanh(jnp.einsum("nd,edh->neh", x, first))
-    is_chosen = ids[:, None] == jnp.arange(len(first))
-    return jnp.einsum("neh,ehd->nd", jnp.where(is_chosen[..., None], hidden, 0), second)
+    """On separate parameters, which is faster than vmap or einsum on stacked ones."""
+    results = [mlp(own, data[1]) for own in data[0]]
+    return lax.select_n(jnp.broadcast_to(ids[:, None], data[1].shape), *results)
 
 
 def by_capacity(capacity: int, ids: jax.Array, data: Any) -> jax.Array:
@@ -92,12 +91,24 @@ def timed(op: Callable[..., Any], batches: list[Any]) -> Any:
     return jitted(forward_and_backward(op), batches)
 
 
+def timed_unstacked(op: Callable[..., Any], batches: list[Any]) -> Entry:
+    """For an op that takes a list with each expert's parameters."""
+    params = list(zip(*batches[0][1][0], strict=True))
+    entry = timed(op, [(ids, (params, x), cotangent) for ids, (_, x), cotangent in batches])
+
+    def stacked(out: Any) -> Any:
+        y, (weights, dx) = out
+        return y, [jnp.stack(layer) for layer in zip(*weights, strict=True)], dx
+
+    return lambda: dataclasses.replace(entry(), result=stacked)
+
+
 def peers(batches: list[Any]) -> dict[str, Entry]:
-    """All get stacked parameters, and the capacity is the least that drops no row."""
-    capacity = max(np.bincount(ids).max() for ids, *_ in batches)
+    """The capacity is the least multiple of 8 that drops no row of these batches."""
+    capacity = 8 * math.ceil(max(np.bincount(ids).max() for ids, *_ in batches) / 8)
     return {
-        "run all": timed(run_all, batches),
-        "capacity": timed(partial(by_capacity, int(capacity)), batches),
+        "run all": timed_unstacked(run_all, batches),
+        "capacity": timed(partial(by_capacity, capacity), batches),
         "PyTorch": partial(sort_and_loop, batches),
     }
 
@@ -115,7 +126,6 @@ def experts(count: int, width: int, rows: int, law: str) -> Contest:
 def branches(count: int, width: int, rows: int, law: str, *, unlike: bool = False) -> Contest:
     """`unlike` gives each branch code of its own, so that they can't run as experts."""
     batches = draw(count, width, rows, law)
-    params = list(zip(*batches[0][1][0], strict=True))
 
     def branch(number: int, params: Any, x: jax.Array) -> jax.Array:
         return mlp(params, x + 1e-12 * number if unlike else x)
@@ -124,17 +134,10 @@ def branches(count: int, width: int, rows: int, law: str, *, unlike: bool = Fals
         functions = [partial(branch, *each) for each in enumerate(data[0])]
         return jaxroute.switch_rows(ids, functions, data[1])
 
-    def stacked(out: Any) -> Any:
-        y, (weights, dx) = out
-        return y, [jnp.stack(layer) for layer in zip(*weights, strict=True)], dx
-
-    entry = timed(
-        switch_rows, [(ids, (params, x), cotangent) for ids, (_, x), cotangent in batches]
-    )
     kind = "unlike MLPs" if unlike else "MLPs"
     return Contest(
         f"switch_rows f+b, {count} {kind} {width}-{2 * width}-{width}, {rows:,} {law} rows",
-        {"jaxroute": lambda: dataclasses.replace(entry(), result=stacked)},
+        {"jaxroute": timed_unstacked(switch_rows, batches)},
         peers(batches),
         timed(one_expert, batches),
     )

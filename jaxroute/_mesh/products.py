@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from jaxroute._core.arrays import accumulator_dtype
-from jaxroute._mesh.sharding import axes_of, replicate, shard_as, shard_count, sharding_for
+from jaxroute._mesh.sharding import axes_of, in_parts, replicate, shard_as
 from jaxroute._primitives.grouped_matmul import grouped_matmul
 
 
@@ -24,18 +24,10 @@ def product_of_split_matrices(
     inner, outer = (2, 1) if options["transposed"] else (1, 2)
     multiply = partial(product_of_split_matrices, bounds=bounds, **options)
     if axes_of(matrices)[outer]:
-        each = jax.vmap(partial(multiply, rows, dtype=dtype), outer)(_in_parts(matrices, outer))
+        each = jax.vmap(partial(multiply, rows, dtype=dtype), outer)(in_parts(matrices, outer))
         return lax.collapse(replicate(each).swapaxes(0, 1), 1, 3)
     if names := axes_of(matrices)[inner]:
-        parts = _in_parts(shard_as(rows, ((), names), matrices), 1), _in_parts(matrices, inner)
+        parts = in_parts(shard_as(rows, ((), names), matrices), 1), in_parts(matrices, inner)
         each = jax.vmap(partial(multiply, dtype=accumulator_dtype(dtype)), (1, inner))(*parts)
         return each.sum(0).astype(dtype)
     return grouped_matmul(rows, matrices, bounds, dtype, **options)
-
-
-def _in_parts(x: jax.Array, axis: int) -> jax.Array:
-    """With one more axis in front of that one, which counts its devices."""
-    count, axes = shard_count(x, axis), axes_of(x)
-    shape = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
-    split = (*axes[: axis + 1], (), *axes[axis + 1 :])
-    return lax.reshape(x, shape, out_sharding=sharding_for(split, x))

@@ -15,18 +15,14 @@ from jax import lax
 
 from jaxroute._core.arrays import PyTree, is_static
 from jaxroute._core.ids import NOWHERE
-from jaxroute._core.jaxprs import (
-    Jaxpr,
-    all_equations,
-    is_side_effect,
-    walk,
-    with_constants_as_inputs,
-)
+from jaxroute._core.jaxprs import Jaxpr, walk, with_constants_as_inputs
 from jaxroute._mesh.exchange import Owners, Plan, as_numbers, from_numbers, send_back
 from jaxroute._mesh.free_axes import dividing, free_auto_axes, free_explicit_axes, present_mesh
 from jaxroute._mesh.sharding import (
     AxisNames,
+    axes_of,
     flat_axes,
+    in_parts,
     leading_axes,
     on_each_device,
     replicate,
@@ -53,7 +49,7 @@ class Spread(NamedTuple):
     leading: tuple[AxisNames, ...]
     expert_axes: AxisNames
     is_quiet: bool = True
-    """Whether the functions neither print nor check."""
+    """Whether the functions have no effects, as prints, checks and reads of a Ref are."""
 
     @classmethod
     def of(
@@ -62,7 +58,7 @@ class Spread(NamedTuple):
         """None if there is nothing to divide the work over."""
         mesh = present_mesh((group, rows, experts))
         # Later rounds of an exchange are hidden from checks and prints.
-        is_quiet = not any(is_side_effect(eqn) for each in jaxprs for eqn in all_equations(each))
+        is_quiet = not any(jaxpr.effects for jaxpr in jaxprs)
         may_travel = is_quiet and is_static(group.size) and not mesh.manual_axes
         experts = experts if may_travel else []
         leading = leading_axes([group, *rows], group.ndim - 1)
@@ -147,14 +143,18 @@ class Spread(NamedTuple):
             results = run(self._on_each(owners.own, group) if owners.axes else group, rows)
         return self._map(leave, self._lanes, spec, results)
 
+    def _with_lane(self, x: jax.Array) -> jax.Array:
+        """`[devices, own experts, ...]`. Splits along axes that hold other rows are gathered."""
+        devices = math.prod(self.mesh.shape[name] for name in self.expert_axes)
+        if self.is_auto:
+            return x.reshape(devices, len(x) // devices, *x.shape[1:])
+        taken = self.replicas + self.expert_axes
+        others = (tuple(name for name in names if name not in taken) for names in axes_of(x)[1:])
+        sharding = jax.NamedSharding(self.mesh, spec_of([self.expert_axes, *others]))
+        return in_parts(jax.sharding.reshard(x, sharding), 0)
+
     def _on_lanes(self, run: Run, experts: list[jax.Array], *inputs: Any) -> list[jax.Array]:
-        if self.expert_axes or not self.is_auto:
-            by_expert = spec_of([self.expert_axes])
-            experts = self._map(
-                partial(jax.tree.map, lambda x: x[None]), by_expert, by_expert, experts
-            )
-        else:
-            experts = [x[None] for x in experts]
+        experts = list(map(self._with_lane, experts))
         for axes, own in [(self.expert_axes, 0), (self.replicas, None)]:
             if axes:
                 run = jax.vmap(run, (own, 0, 0), spmd_axis_name=axes if self.is_auto else None)

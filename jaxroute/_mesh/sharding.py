@@ -152,6 +152,14 @@ def stacked_type(aval: Any, count: Any, like: Any = None) -> Any:
     return aval.update(shape=(count, *aval.shape), sharding=sharding)
 
 
+def in_parts(x: jax.Array, axis: int) -> jax.Array:
+    """With one more axis in front of that one, which counts its devices."""
+    count, axes = shard_count(x, axis), axes_of(x)
+    shape = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+    split = (*axes[: axis + 1], (), *axes[axis + 1 :])
+    return lax.reshape(x, shape, out_sharding=sharding_for(split, x))
+
+
 def shard_as(x: Any, axes: tuple[AxisNames, ...], *operands: Any) -> Any:
     """Reshards `x` if it is split in another way. `operands` supply the mesh if `x` has none."""
     if axes_of(x) == axes:

@@ -70,7 +70,9 @@ def update_on_owners(
     skip_all: jax.Array,
 ) -> Updated:
     """See `update_rows`. The slots of the results are split over the devices."""
-    if any(row_axes(table) != lookups.axes for table in tables[: len(writes)]):
+    # Older JAX gathers the columns of an array that enters a `shard_map` of its rows alone.
+    would_gather = jax.__version_info__ < (0, 12) and any(any(axes_of(x)[1:]) for x in tables)
+    if would_gather or any(row_axes(table) != lookups.axes for table in tables[: len(writes)]):
         sums = lookups.summed_everywhere()
         return update_rows(rule, sums, tables, writes, shared, skip_all=skip_all, skip_zeros=False)
     jaxpr = trace_rule(rule, lookups.values, tables, writes, shared)
