@@ -69,8 +69,9 @@ def draw_chart(rows: list[dict[str, Any]], path: str) -> None:
     labels, speedups = zip(*reversed(bars), strict=True)
     colors = ["C0" if ratio >= 1 else "C3" for ratio in speedups]
     figure, axes = plt.subplots(figsize=(8, 0.27 * len(bars) + 0.8), layout="constrained")
-    drawn = axes.barh(labels, [ratio - 1 for ratio in speedups], left=1, color=colors)
-    axes.bar_label(drawn, [f"{ratio:.2f}x" for ratio in speedups], padding=3)
+    axes.barh(labels, [ratio - 1 for ratio in speedups], left=1, color=colors)
+    for place, ratio in enumerate(speedups):
+        axes.text(max(ratio, 1), place, f" {ratio:.2f}x", verticalalignment="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlim=(0, max(speedups) * 1.15), xlabel="times as fast as the fastest peer")
     figure.savefig(path, dpi=100)
