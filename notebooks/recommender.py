@@ -190,7 +190,11 @@ for name, way in WAYS.items():
 # ## The top 20, and how many held-out likes they find
 #
 # Movies that a user liked in the training set are left out. A held-out like of an unknown user or
-# movie counts as a miss.
+# movie counts as a miss. Likes were held out at random, not by time, so this measures filling gaps,
+# which is easier than foretelling.
+#
+# What matters here is that sparse training loses nothing against dense. On data this small, a ridge
+# regression from each user's other likes beats both; it needs a matrix of users by all movies.
 
 # %%
 users, movies = (np.arange(len(vocabularies[name])) for name in ("users", "movies"))
@@ -201,6 +205,8 @@ seen[
 genres = genres_of(vocabularies["movies"])
 all_scores = {name: scores(params, users, movies, genres) for name, params in models.items()}
 all_scores["popularity"] = seen.sum(0)
+overlap = seen.astype(np.float32) @ seen.T
+all_scores["ridge"] = np.linalg.solve(overlap + 200 * np.eye(len(users)), overlap) @ seen
 
 recalls, tops = {}, {}
 for name, each in all_scores.items():

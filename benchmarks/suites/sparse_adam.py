@@ -11,7 +11,7 @@ import optax
 import jaxroute
 from benchmarks import pytorch, training
 from benchmarks.harness import Contender, Contest, Entry
-from benchmarks.inputs import draw_ids, normal
+from benchmarks.inputs import draw_training_ids, normal
 from jaxroute import sparse
 
 RATE, WIDTH = 0.1, 64
@@ -52,7 +52,7 @@ def by_hand(table: jax.Array, batches: list[Any]) -> Contender:
 
 
 def adam_step(rows: int, count: int, law: str, *, flax: bool = False) -> Contest:
-    table, batches = normal(rows, WIDTH), draw_ids(law, rows, count)
+    table, batches = normal(rows, WIDTH), draw_training_ids(law, rows, count)
     tx = optax.adam(RATE, eps=EPS)
 
     def sparse_adam() -> Contender:
@@ -92,7 +92,7 @@ def adam_step(rows: int, count: int, law: str, *, flax: bool = False) -> Contest
 def growth(law: str) -> Contest:
     def step_on(rows: int) -> Contender:
         table = jnp.tile(normal(1000, WIDTH), (rows // 1000, 1))
-        return lazy_adam(table, draw_ids(law, rows, 8192))()
+        return lazy_adam(table, draw_training_ids(law, rows, 8192))()
 
     name = f"Adam step, 10,000,000x{WIDTH}, 8,192 {law} ids (floor: 1,000,000 rows)"
     return Contest(name, {"plain": lambda: step_on(10**7)}, {}, lambda: step_on(10**6))
@@ -100,7 +100,7 @@ def growth(law: str) -> Contest:
 
 def extras(law: str) -> Contest:
     """What else an optimizer may do, against plain Adam on the same batches."""
-    table, batches = normal(1_000_000, WIDTH), draw_ids(law, 1_000_000, 8_192)
+    table, batches = normal(1_000_000, WIDTH), draw_training_ids(law, 1_000_000, 8_192)
     adam = optax.adam(RATE, eps=EPS)
 
     def step(tx: Any, table: jax.Array = table) -> Entry:

@@ -11,7 +11,7 @@ import numpy as np
 import jaxroute
 from benchmarks import pytorch, training
 from benchmarks.harness import Contender, Contest
-from benchmarks.inputs import draw_ids, normal, rng
+from benchmarks.inputs import draw_training_ids, normal, rng
 from jaxroute import sparse
 
 RATE, EPS = 0.1, 1e-8
@@ -74,7 +74,7 @@ def bag_step(
     rows: list[int], width: int, count: int, length: int, law: str, *, flax: bool = False
 ) -> Contest:
     tables = [normal(n, width) for n in rows]
-    batches = list(np.stack([draw_ids(law, n, count, length) for n in rows], axis=1))
+    batches = list(np.stack([draw_training_ids(law, n, count, length) for n in rows], axis=1))
     tx, lookup = sparse.rowwise_adagrad(RATE, eps=EPS), partial(jaxroute.embed_bag, mode="sum")
     size = f"{rows[0]:,}x{width}" if len(rows) == 1 else f"{len(rows)} tables of width {width}"
     ours = {"plain": training.plain(tables, lookup, loss, tx, batches)}
@@ -94,7 +94,7 @@ def ragged_step(width: int, count: int, length: int, law: str) -> Contest:
     """Bags by offsets, of 0 to twice `length` ids."""
     table, tx = normal(1_000_000, width), sparse.rowwise_adagrad(RATE, eps=EPS)
     bounds = np.cumsum([0, *rng.integers(0, 2 * length + 1, count)], dtype=np.int32)
-    batches = draw_ids(law, len(table), bounds[-1])
+    batches = draw_training_ids(law, len(table), bounds[-1])
 
     def lookup(batch: Any, table: jax.Array) -> jax.Array:
         return jaxroute.embed_bag(batch[0], table, mode="sum", offsets=batch[1])
