@@ -272,7 +272,7 @@ def _spread_like(runs: Runs, per_run: jax.Array, like: Any) -> jax.Array:
 def keep_whole_under_vmap(move: Move, apply: Any) -> None:
     """For a move that `apply` makes, as `sum_runs` does, where only padded runs are batched."""
 
-    def batch(leaves: Any, axes: Any, *, call: Call) -> Any:
+    def batch(leaves: Any, axes: Any, *, call: Any) -> Any:
         runs, rows = call.operands.unflatten(leaves)
         if axes[-1] is not None or runs.bounds is not None:
             return batch_by_running(lambda *xs: call.run(sum_in_xla, xs), leaves, axes)
