@@ -15,7 +15,7 @@ from jax import lax
 from jaxroute._core.arrays import PyTree, select_rows
 from jaxroute._core.ids import NOWHERE
 from jaxroute._core.jaxprs import pruned, result_types
-from jaxroute._mesh.sharding import AxisNames, vary_along, varying_axes, zeros_like
+from jaxroute._mesh.sharding import AxisNames, device_count, vary_along, varying_axes, zeros_like
 from jaxroute._primitives.group import inverse_order, sorted_by
 from jaxroute._primitives.regroup import Placement, combine, dispatch
 from jaxroute._primitives.rows import take_rows
@@ -37,7 +37,7 @@ class Owners(NamedTuple):
     @classmethod
     def of(cls, mesh: Any, axes: AxisNames, keys: int, item_axes: AxisNames) -> "Owners":
         """For items that are split along `item_axes`."""
-        share = -(-keys // math.prod(mesh.shape[name] for name in axes))
+        share = -(-keys // device_count(mesh, axes))
         return cls(mesh, axes, share, tuple(name for name in axes if name in item_axes))
 
     @property
@@ -47,7 +47,7 @@ class Owners(NamedTuple):
 
     def count(self, axes: AxisNames) -> int:
         """The number of devices along these axes."""
-        return math.prod(self.mesh.shape[name] for name in axes)
+        return device_count(self.mesh, axes)
 
     def capacity(self, items: int) -> int:
         """How many of a device's items can go to each other one in a round."""

@@ -1,6 +1,5 @@
 """The mesh axes that an op may use for a split of its own."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from jax.extend.core import find_top_trace
 
 from jaxroute._core.arrays import PyTree
 from jaxroute._core.jaxprs import Jaxpr, all_equations
-from jaxroute._mesh.sharding import AxisNames, mesh_of
+from jaxroute._mesh.sharding import AxisNames, device_count, mesh_of
 
 
 def present_mesh(arrays: PyTree) -> Any:
@@ -39,7 +38,7 @@ def dividing(mesh: Any, names: Iterable[str], size: int) -> AxisNames:
     """As many of these axes as split `size` evenly, of which the first ones come first."""
     axes: AxisNames = ()
     for name in names:
-        if size % math.prod(mesh.shape[each] for each in (*axes, name)) == 0:
+        if size % device_count(mesh, (*axes, name)) == 0:
             axes = *axes, name
     return axes
 

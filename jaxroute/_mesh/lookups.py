@@ -40,7 +40,7 @@ def flat_members(runs: Runs, per_run: jax.Array, like: Any) -> tuple[Members, ja
     def on_device(runs: Runs, per_run: jax.Array) -> tuple[Members, jax.Array]:
         flat = flat_runs(runs), per_run.reshape(-1, *like.shape[1:])
         if is_exchanged:
-            return _with_own_values(flat[0].members(), flat[1])
+            return with_own_values(flat[0].members(), flat[1])
         # XLA merges the first gather with that of the forward pass.
         runs, per_run = gathered(layout.replicas, gathered(layout.owners.senders, flat))
         return runs.members(), per_run
@@ -52,7 +52,8 @@ def flat_members(runs: Runs, per_run: jax.Array, like: Any) -> tuple[Members, ja
     )
 
 
-def _with_own_values(members: Members, values: jax.Array) -> tuple[Members, jax.Array]:
+def with_own_values(members: Members, values: jax.Array) -> tuple[Members, jax.Array]:
+    """The same lookups, with a value each and no weights."""
     ids, source, weights = members
     values = values if source is None else take_rows(values, source)
     if weights is not None:
@@ -75,7 +76,7 @@ def split_like(members: Members, values: jax.Array, like: jax.Array) -> tuple[ja
         members = members._replace(run=jnp.arange(members.indices.size, dtype=jnp.int32))
     padded = jax.tree.map(lambda x: jnp.pad(x, (0, spare)), members._replace(indices=None))
     ids = jnp.pad(members.indices, (0, spare), constant_values=NOWHERE)
-    run = on_each_device(mesh, free_explicit_axes(mesh), _with_own_values, (spec, jax.P()), spec)
+    run = on_each_device(mesh, free_explicit_axes(mesh), with_own_values, (spec, jax.P()), spec)
     members, values = run(padded._replace(indices=ids), values)
     return members.indices, values
 

@@ -21,6 +21,7 @@ from jaxroute._mesh.free_axes import dividing, free_auto_axes, free_explicit_axe
 from jaxroute._mesh.sharding import (
     AxisNames,
     axes_of,
+    device_count,
     flat_axes,
     in_parts,
     leading_axes,
@@ -69,7 +70,7 @@ class Spread(NamedTuple):
         if not may_travel or not (free := free_auto_axes(mesh, jaxprs)):
             return None
         expert_axes = _axes_for_experts(mesh, free, group, rows, experts)
-        devices = math.prod(mesh.shape[name] for name in free)
+        devices = device_count(mesh, free)
         is_worthwhile = expert_axes or counts_as_large(group.size >= LEAST_DIVIDED_ROWS * devices)
         return cls(mesh, (free,), expert_axes) if is_worthwhile else None
 
@@ -104,7 +105,7 @@ class Spread(NamedTuple):
         if not self.is_auto:
             return self._run(run, experts, group, rows)
         count, rank = math.prod(group.shape[:-1]), group.ndim - 1
-        spare = -count % math.prod(self.mesh.shape[name] for name in self.leading[0])
+        spare = -count % device_count(self.mesh, self.leading[0])
 
         def flat(x: jax.Array, fill: int = 0) -> jax.Array:
             filler = jnp.full_like(x, fill, shape=(spare, *x.shape[rank:]))
@@ -116,7 +117,7 @@ class Spread(NamedTuple):
     def _run(self, run: Run, experts: list[jax.Array], group: jax.Array, rows: Any) -> Any:
         rank, spec = len(self.leading), spec_of(self.leading)
         shape = [
-            n // math.prod(map(self.mesh.shape.get, own))
+            n // device_count(self.mesh, own)
             for n, own in zip(group.shape, self.leading, strict=False)
         ]
         count = len(experts[0]) if self.expert_axes else 1
@@ -145,7 +146,7 @@ class Spread(NamedTuple):
 
     def _with_lane(self, x: jax.Array) -> jax.Array:
         """`[devices, own experts, ...]`. Splits along axes that hold other rows are gathered."""
-        devices = math.prod(self.mesh.shape[name] for name in self.expert_axes)
+        devices = device_count(self.mesh, self.expert_axes)
         if self.is_auto:
             return x.reshape(devices, len(x) // devices, *x.shape[1:])
         taken = self.replicas + self.expert_axes
@@ -205,7 +206,7 @@ def _axes_for_experts(
     mesh: Any, free: AxisNames, group: jax.Array, rows: Any, experts: Sequence[jax.Array]
 ) -> AxisNames:
     """On Auto axes, experts are dealt out if that moves less than gathering them would."""
-    devices = math.prod(mesh.shape[name] for name in free)
+    devices = device_count(mesh, free)
     # Rows go there and back, and so do their gradients. Parameters and theirs go one way each.
     travelling = 4 * group.shape[-1] * sum(x.size for x in rows) / devices
     if travelling >= 2 * sum(x.size for x in experts):

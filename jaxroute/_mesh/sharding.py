@@ -76,6 +76,11 @@ def axes_of(x: Any) -> tuple[AxisNames, ...]:
     return _padded_axes(_type_of(x).sharding.spec, x.ndim)
 
 
+def most_split(arrays: Iterable[Any]) -> Any:
+    """The first of those that the most Explicit axes split."""
+    return max(arrays, key=lambda x: len(flat_axes(axes_of(x))))
+
+
 def leading_axes(tree: PyTree, rank: int) -> tuple[AxisNames, ...]:
     """The split of the first `rank` axes, of the leaf that has them split the most."""
     splits = (axes_of(x)[:rank] for x in jax.tree.leaves(tree))
@@ -84,7 +89,7 @@ def leading_axes(tree: PyTree, rank: int) -> tuple[AxisNames, ...]:
 
 def may_be_split(tree: PyTree) -> bool:
     """Whether any leaf lives on a mesh with several devices that `shard_map` hasn't taken apart."""
-    meshes = [_type_of(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    meshes = [mesh_of(x) for x in jax.tree.leaves(tree)]
     return any(
         mesh.shape[name] > 1
         for mesh in (jax.sharding.get_abstract_mesh(), *meshes)
@@ -92,9 +97,14 @@ def may_be_split(tree: PyTree) -> bool:
     )
 
 
+def device_count(mesh: Any, axes: Iterable[str]) -> int:
+    """The number of devices along these axes."""
+    return math.prod(mesh.shape[name] for name in axes)
+
+
 def shard_count(x: Any, axis: int) -> int:
     """Into how many pieces Explicit mesh axes split that axis of `x`."""
-    return math.prod(_type_of(x).sharding.mesh.shape[name] for name in axes_of(x)[axis])
+    return device_count(mesh_of(x), axes_of(x)[axis])
 
 
 def sharding_for(axes: tuple[AxisNames, ...], *operands: Any) -> NamedSharding | None:
@@ -102,7 +112,7 @@ def sharding_for(axes: tuple[AxisNames, ...], *operands: Any) -> NamedSharding |
 
     A mesh axis can split only one array axis, so it stays with the first that names it.
     """
-    meshes = (_type_of(x).sharding.mesh for x in jax.tree.leaves(operands))
+    meshes = (mesh_of(x) for x in jax.tree.leaves(operands))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return None

@@ -14,7 +14,7 @@ from jaxroute._core.arrays import PyTree, as_trees, check_alike
 from jaxroute._core.derivatives import with_rule
 from jaxroute._core.ids import bad_value_where
 from jaxroute._core.options import cast_scalar, check_scalar, normalize_axis, static_int
-from jaxroute._mesh.sharding import axes_of, shard_like
+from jaxroute._mesh.sharding import most_split, shard_like
 
 
 def stack(parts: Sequence[PyTree], *, axis: int = 0, pad_value: ArrayLike | None = None) -> PyTree:
@@ -102,8 +102,8 @@ def _stack(parts: list[PyTree], axis: int) -> PyTree:
 
 
 def _forward(_: None, parts: tuple[jax.Array, ...], axis: int) -> jax.Array:
-    most_split = max(parts, key=lambda part: sum(map(len, axes_of(part))))
-    return jnp.concatenate([shard_like(part, most_split) for part in parts], axis)
+    like = most_split(parts)
+    return jnp.concatenate([shard_like(part, like) for part in parts], axis)
 
 
 def _backward(

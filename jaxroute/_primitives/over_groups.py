@@ -23,7 +23,15 @@ from jaxroute._core.costs import Kind
 from jaxroute._core.derivatives import cast_back, widened
 from jaxroute._core.jaxprs import Equation, Jaxpr
 from jaxroute._mesh.local import run_lanes_locally
-from jaxroute._mesh.sharding import AxisNames, axes_of, flat_axes, mesh_of, row_type, stacked_type
+from jaxroute._mesh.sharding import (
+    AxisNames,
+    axes_of,
+    device_count,
+    flat_axes,
+    mesh_of,
+    row_type,
+    stacked_type,
+)
 from jaxroute._primitives.forms import named_form, run_by_compiling
 from jaxroute._primitives.group import inverse_order, sorted_by
 from jaxroute._primitives.rows import take_rows
@@ -84,7 +92,7 @@ def expand(
     lanes: Lanes = (),
 ) -> Sequence[jax.Array]:
     """The primitive as plain JAX."""
-    devices = math.prod(mesh_of(bounds).shape[name] for name in flat_axes(lanes))
+    devices = device_count(mesh_of(bounds), flat_axes(lanes))
     count = _row_count(work, len(lanes), operands, types) * math.prod(bounds.shape[:-1]) // devices
     run = functools.partial(_in_lanes, work, work.program(platform, count, bounds.shape[-1] - 1))
     return (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxroute._core.arrays import is_static, per_row
-from jaxroute._mesh.sharding import axes_of, flat_axes, shard_like
+from jaxroute._mesh.sharding import most_split, shard_like
 from jaxroute._primitives.forms import counts_as_large
 from jaxroute._primitives.platforms import on_one_cpu
 
@@ -41,9 +41,8 @@ def for_each_value(target: jax.Array, rows: jax.Array) -> jax.Array:
 
 def _select_per_element(target: jax.Array, candidates: tuple[jax.Array, ...]) -> jax.Array:
     which = for_each_value(jnp.clip(target, 0, len(candidates) - 1), candidates[0])
-    most_split = max(candidates, key=lambda x: len(flat_axes(axes_of(x))))
     # A select splits its result as any operand is split, where `select_n` needs them all alike.
-    which = jnp.where(jnp.ones_like(most_split, bool), which, 0)
+    which = jnp.where(jnp.ones_like(most_split(candidates), bool), which, 0)
     return lax.select_n(which, *(shard_like(x, which) for x in candidates))
 
 

@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.core
 import optax
 
 from jaxroute._core.arrays import PyTree
-from jaxroute._core.compiled import call_compiled
+from jaxroute._core.compiled import call_compiled, holds_tracers
 from jaxroute.sparse._optimizers.start import start
 from jaxroute.sparse._optimizers.update import update_touched_rows
 from jaxroute.sparse._row_grad import is_row_grad, remember_sum
@@ -52,7 +51,7 @@ def lazy(transformation: optax.GradientTransformation) -> optax.GradientTransfor
                 "lazy outermost. To accumulate micro-batches, use jaxroute.sparse.add."
             )
         on_rows = partial(update_touched_rows, tx, extra_args=extra_args)
-        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(params)):
+        if not holds_tracers(params):
             # Computed eagerly, the updated tables would be copies that nobody has asked for yet.
             return call_compiled(lambda *args: on_rows(*args)[:2], updates, state, params)
         updates, state, updated = on_rows(updates, state, params)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxroute._core.arrays import accumulator_dtype, per_row
+from jaxroute._core.arrays import accumulator_dtype
 from jaxroute._core.ids import NOWHERE
-from jaxroute._mesh.lookups import join_on_each_device, split_like
+from jaxroute._mesh.lookups import join_on_each_device, split_like, with_own_values
 from jaxroute._mesh.sharding import axes_of, vary_together
 from jaxroute._primitives.group import transpose_runs
 from jaxroute._primitives.rows import take_rows
@@ -49,12 +49,8 @@ class Lookups(NamedTuple):
 
     def expanded(self) -> "Lookups":
         """With a value for each lookup, and no weights."""
-        ids, values, source, weights = self.widened()
-        if source is not None:
-            values = take_rows(values, source)
-        if weights is not None:
-            values *= per_row(weights, values).astype(values.dtype)
-        return Lookups(ids, values)
+        wide = self.widened().values
+        return Lookups(self.ids, with_own_values(self.members, wide)[1].astype(wide.dtype))
 
     def without_zeros(self) -> "Lookups":
         """With NOWHERE for the lookups that add nothing."""
